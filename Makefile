@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+TOOLS := $(abspath .tools)
+export PATH := $(BIN):$(PATH):$(TOOLS)/bin
+
+.PHONY: demo test lint bench chaos examples image-test tools
+
+demo: $(VENV)/.demo
+	python examples/workflow.py
+
+test: $(VENV)/.dev tools
+	pytest -n 3 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+bench: $(VENV)/.dev tools
+	python -m benchmarks $(ARGS)
+
+chaos: $(VENV)/.dev tools
+	CHAOS_FAULTS=50 pytest -s --timeout 3600 tests/test_chaos.py $(ARGS)
+
+examples: $(VENV)/.dev
+	ALL_EXAMPLES=1 pytest tests/test_examples.py $(ARGS)
+
+image-test: $(VENV)/.dev
+	tests/image/run
+
+# etcd, MinIO and kube-apiserver. Tests that lack one skip, and say how to get it.
+tools:
+	@if [ ! -x $(TOOLS)/bin/kube-apiserver ] && command -v micromamba >/dev/null; then \
+		micromamba create -y -q -p $(TOOLS) -c conda-forge etcd minio-server kubernetes-server kubernetes-client; \
+	fi
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: setup.py | $(BIN)/python
+	$(BIN)/pip install -q $$(grep '^torch==' requirements-dev.txt) -e '.[examples]'
+	touch $@
+
+$(VENV)/.dev: setup.py requirements-dev.txt | $(BIN)/python
+	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	touch $@

@@ -1,0 +1,39 @@
+"""Distributed PyTorch tasks for Flyte that start fast and outlive faults.
+
+Names load on first use: torch and fsspec import this package through entry points, and must not
+pay for flytekit when they do.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .config import CleanPodPolicy, Elastic, RestartPolicy, RunPolicy
+    from .flyte.errors import WorkerFailedError
+
+__all__ = [
+    "CleanPodPolicy",
+    "Elastic",
+    "RestartPolicy",
+    "RunPolicy",
+    "WorkerFailedError",
+]
+
+_HOMES = {
+    "CleanPodPolicy": ".config",
+    "Elastic": ".flyte.task",  # Importing it from there registers the task plugin.
+    "RestartPolicy": ".config",
+    "RunPolicy": ".config",
+    "WorkerFailedError": ".flyte.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,324 @@
+"""`Elastic` and its policies, and the checks that run when a task is defined."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, ClassVar, NoReturn
+from urllib.parse import urlsplit
+
+START_METHODS = ("warm", "spawn", "fork", "forkserver")
+NPROC_WORDS = ("auto", "gpu", "cpu")
+
+_DURATION_KEYS = (
+    "timeout",
+    "join_timeout",
+    "last_call_timeout",
+    "close_timeout",
+    "read_timeout",
+    "heartbeat_timeout",
+    "keep_alive_interval",
+)
+_COMMON_KEYS = (*_DURATION_KEYS, "keep_alive_max_attempt")
+BUILT_IN_BACKENDS = {
+    "c10d": (*_COMMON_KEYS, "is_host", "store_type"),
+    "static": (*_COMMON_KEYS, "rank"),
+    "etcd-v3": (
+        *_COMMON_KEYS,
+        *("protocol", "etcd_prefix", "ca_cert", "ssl_cert", "ssl_cert_key", "user", "password_file"),
+    ),
+}
+
+
+class RestartPolicy(Enum):
+    """What Kubernetes does with a pod that fails. The values are flyteidl's."""
+
+    NEVER = 0
+    FAILURE = 1
+    ALWAYS = 2
+
+
+class CleanPodPolicy(Enum):
+    """Which pods the operator deletes when the job ends. The values are flyteidl's."""
+
+    NONE = 0
+    RUNNING = 1
+    ALL = 2
+
+
+@dataclass
+class RunPolicy:
+    """Kubeflow's run policy."""
+
+    clean_pod_policy: CleanPodPolicy | None = None
+    ttl_seconds_after_finished: int | None = None
+    """How long the finished PyTorchJob is kept."""
+    active_deadline_seconds: int | None = None
+    """How long the job may run."""
+    backoff_limit: int | None = None
+    """Pod restarts, summed over all pods, before the job fails. The default is 10 for each pod."""
+
+
+@dataclass
+class Elastic:
+    """Runs a task's function in every worker of a torch elastic job. Rank 0's value is the output."""
+
+    nnodes: int | str = 1
+    """A count, or `"min:max"`."""
+    nproc_per_node: int | str = 1
+    """A count, or `"auto"`, `"gpu"` or `"cpu"`, resolved on each node."""
+    start_method: str = "warm"
+    """`"warm"` forks workers from a process that has torch imported. Or `"spawn"`, `"fork"`, `"forkserver"`."""
+    monitor_interval: float = 5
+    """An upper bound on how long the agent sleeps. Exits are noticed at once."""
+    max_restarts: int = 0
+    """Worker failures that the whole job may recover from. Nodes that come and go spend none."""
+    rdzv_configs: dict[str, Any] = field(default_factory=lambda: {"timeout": 900, "join_timeout": 900})
+    """torchrun's `--rdzv-conf`. 15 minutes lets a cluster add a machine and pull a large image."""
+    increase_shared_mem: bool = True
+    """A memory-backed /dev/shm, since DataLoader workers soon fill a container's 64 MiB."""
+    run_policy: RunPolicy | None = None
+    restart_policy: RestartPolicy = RestartPolicy.FAILURE
+    """Kubeflow's own default, never, would fail the job with its first lost pod."""
+    rdzv_backend: str = "c10d"
+    """Or `"static"`, `"etcd-v3"`, or any name in torch's handler registry."""
+    rdzv_endpoint: str | Sequence[str] | None = None
+    """Where an outside rendezvous service is, on the cluster: one or several `host:port`."""
+    hang_timeout: float | None = None
+    """Seconds without `heartbeat()` or `checkpoint.save` after which a worker counts as failed."""
+    preload: Sequence[str] = ()
+    """More libraries for the warm process to import, so that workers need not."""
+    log_ranks: Collection[int] | None = None
+    """The ranks whose output reaches the console. The default is all."""
+
+    _subclass_hooks: ClassVar[list[Callable[[type[Elastic]], None]]] = []
+
+    def __post_init__(self) -> None:
+        check(self)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for hook in Elastic._subclass_hooks:
+            hook(cls)
+
+
+def for_every_elastic_class(hook: Callable[[type[Elastic]], None]) -> None:
+    """Calls `hook` with `Elastic`, and with each subclass as it is defined."""
+    Elastic._subclass_hooks.append(hook)
+    hook(Elastic)
+
+
+@dataclass(frozen=True)
+class NodeRange:
+    min: int
+    max: int
+
+    @classmethod
+    def parse(cls, nnodes: object, option: str = "nnodes") -> NodeRange:
+        bounds = [_whole_number(part) for part in str(nnodes).split(":")]
+        low, high = bounds[0], bounds[-1]
+        if len(bounds) > 2 or not low or not high:
+            _refuse(option, nnodes, 'use a count of 1 or more, or a range such as "2:4"')
+        if low > high:
+            _refuse(option, nnodes, f'the minimum comes first, as in "{high}:{low}"')
+        return cls(low, high)
+
+    def __str__(self) -> str:
+        return f"{self.min}:{self.max}"
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """The durations in `rdzv_configs`, in seconds."""
+
+    join: float = 900
+    last_call: float = 30
+    close: float = 5
+    read: float = 10
+    heartbeat: float = 2
+    keep_alive_interval: float = 2
+    keep_alive_attempts: int = 5
+
+    @property
+    def silence(self) -> float:
+        """How long a node may say nothing before it counts as lost."""
+        return self.keep_alive_interval * self.keep_alive_attempts
+
+    @classmethod
+    def parse(cls, configs: Mapping[str, Any]) -> Timeouts:
+        given = {
+            key: _seconds(f"rdzv_configs[{key!r}]", configs[key], allow_zero=key == "last_call_timeout")
+            for key in _DURATION_KEYS
+            if key in configs
+        }
+        attempts = configs.get("keep_alive_max_attempt", cls.keep_alive_attempts)
+        return cls(
+            join=given.get("join_timeout", given.get("timeout", cls.join)),
+            last_call=given.get("last_call_timeout", cls.last_call),
+            close=given.get("close_timeout", cls.close),
+            read=given.get("read_timeout", cls.read),
+            heartbeat=given.get("heartbeat_timeout", cls.heartbeat),
+            keep_alive_interval=given.get("keep_alive_interval", cls.keep_alive_interval),
+            keep_alive_attempts=parse_count("rdzv_configs['keep_alive_max_attempt']", attempts, least=1),
+        )
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+    tls: bool = False
+
+    @classmethod
+    def parse_all(cls, given: str | Sequence[str], default_port: int, option: str = "rdzv_endpoint") -> list[Endpoint]:
+        """Reads `host`, `host:port`, `[::1]:port` or a URL; several come as a list or between commas."""
+        texts = given.split(",") if isinstance(given, str) else given
+        if not isinstance(texts, Sequence) or not texts:
+            _refuse(option, given, 'use "host:port", or a list of them')
+        return [cls._parse(str(text).strip(), default_port, option) for text in texts]
+
+    @classmethod
+    def _parse(cls, text: str, default_port: int, option: str) -> Endpoint:
+        if "@" in text:  # The value stays out of this message: it holds a password.
+            raise ValueError(f"{option} must not hold a login: use FLYTE_ELASTIC_ETCD_USER and _PASSWORD.")
+        fix = 'use "host:port", "https://host:port" or, for IPv6, "[address]:port"'
+        try:
+            url = urlsplit(text if "://" in text else f"//{text}")
+            port = default_port if url.port is None else url.port
+        except ValueError:
+            _refuse(option, text, fix)
+        if (
+            not url.hostname
+            or not port
+            or " " in text
+            or url.path.strip("/")
+            or url.scheme not in ("", "http", "https")
+        ):
+            _refuse(option, text, fix)
+        return cls(url.hostname, port, tls=url.scheme == "https")
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_nproc(value: object, option: str = "nproc_per_node") -> int | str:
+    if value in NPROC_WORDS:
+        return str(value)
+    return _whole_number(value) or _refuse(option, value, f"use a count of 1 or more, or {_choices(NPROC_WORDS)}")
+
+
+def parse_count(option: str, value: object, least: int = 0) -> int:
+    count = _whole_number(value)
+    if count is None or count < least:
+        _refuse(option, value, f"use a whole number, {least} or more")
+    return count
+
+
+def check_rdzv_configs(backend: str, configs: Mapping[str, Any]) -> None:
+    if not isinstance(configs, Mapping):
+        _refuse("rdzv_configs", configs, 'use a dict, such as {"join_timeout": 900}')
+    known = BUILT_IN_BACKENDS.get(backend)
+    if known is None:
+        return  # Another handler's keys are its own business.
+    if "password" in configs:
+        raise ValueError(
+            "rdzv_configs must not hold a password, since it is stored with the task: "
+            "use 'password_file', or FLYTE_ELASTIC_ETCD_PASSWORD."
+        )
+    for key in configs:
+        if key not in known:
+            raise ValueError(f"rdzv_configs has no key {key!r} for the {backend} backend: {_suggest(key, known)}.")
+    for key, choices in (("store_type", ("tcp",)), ("protocol", ("http", "https"))):
+        if configs.get(key, choices[0]) not in choices:
+            _refuse(f"rdzv_configs[{key!r}]", configs[key], f"use {_choices(choices)}")
+    Timeouts.parse(configs)
+
+
+def check(config: Elastic) -> None:
+    """Raises a `ValueError` that names the first wrong option and its fix."""
+    parse_nproc(config.nproc_per_node)
+    parse_count("max_restarts", config.max_restarts)
+    _seconds("monitor_interval", config.monitor_interval)
+    if config.hang_timeout is not None:
+        _seconds("hang_timeout", config.hang_timeout)
+    if config.start_method not in START_METHODS:
+        _refuse("start_method", config.start_method, _suggest(config.start_method, START_METHODS))
+    if not _is_collection(config.preload, lambda name: isinstance(name, str) and _is_module_name(name)):
+        _refuse("preload", config.preload, 'use a tuple of module names, such as ("transformers",)')
+    if config.preload and config.start_method not in ("warm", "forkserver"):
+        _refuse("preload", config.preload, 'it needs start_method="warm" or "forkserver"')
+    if config.log_ranks is not None and not _is_collection(config.log_ranks, lambda r: type(r) is int and r >= 0):
+        _refuse("log_ranks", config.log_ranks, "use a list of ranks, such as [0]")
+    _check_rendezvous(config)
+    _check_policies(config)
+
+
+def _check_rendezvous(config: Elastic) -> None:
+    nodes, backend = NodeRange.parse(config.nnodes), config.rdzv_backend
+    if not isinstance(backend, str) or not backend:
+        _refuse("rdzv_backend", backend, f"use {_choices(BUILT_IN_BACKENDS)}, or a name in torch's registry")
+    if backend == "static" and nodes.min != nodes.max:
+        _refuse("nnodes", config.nnodes, 'the static backend has a fixed size, so use a count or rdzv_backend="c10d"')
+    if backend == "etcd-v3" and config.start_method == "fork":
+        _refuse("start_method", "fork", 'a connection to etcd does not survive a fork, so use "warm"')
+    check_rdzv_configs(backend, config.rdzv_configs)
+    if config.rdzv_endpoint is not None and backend in BUILT_IN_BACKENDS:
+        Endpoint.parse_all(config.rdzv_endpoint, default_port=1)
+        if backend != "etcd-v3":
+            fix = f'{backend} runs on the first node, so leave it out or use rdzv_backend="etcd-v3"'
+            _refuse("rdzv_endpoint", config.rdzv_endpoint, fix)
+
+
+def _check_policies(config: Elastic) -> None:
+    # Policies are read by name, so that those of flytekitplugins-kfpytorch work too.
+    if getattr(config.restart_policy, "name", None) not in RestartPolicy.__members__:
+        _refuse("restart_policy", config.restart_policy, "use a RestartPolicy, such as RestartPolicy.FAILURE")
+    policy = config.run_policy
+    if policy is None:
+        return
+    if not hasattr(policy, "backoff_limit"):
+        _refuse("run_policy", policy, "use a RunPolicy, such as RunPolicy(backoff_limit=20)")
+    clean = policy.clean_pod_policy
+    if clean is not None and getattr(clean, "name", None) not in CleanPodPolicy.__members__:
+        _refuse("clean_pod_policy", clean, "use a CleanPodPolicy, such as CleanPodPolicy.ALL")
+    for option in ("ttl_seconds_after_finished", "active_deadline_seconds", "backoff_limit"):
+        if getattr(policy, option) is not None:
+            parse_count(option, getattr(policy, option))
+
+
+def _whole_number(value: object) -> int | None:
+    text = str(value).strip()
+    return int(text) if text.isdecimal() else None
+
+
+def _seconds(option: str, value: Any, allow_zero: bool = False) -> float:
+    try:
+        seconds = float(value)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not math.isfinite(seconds) or seconds < 0 or (seconds == 0 and not allow_zero):
+        _refuse(option, value, "use a positive number of seconds")
+    return seconds
+
+
+def _is_collection(value: object, accepts: Callable[[Any], bool]) -> bool:
+    return isinstance(value, Collection) and not isinstance(value, str) and all(map(accepts, value))
+
+
+def _is_module_name(name: str) -> bool:
+    return all(part.isidentifier() for part in name.split("."))
+
+
+def _choices(words: Collection[str]) -> str:
+    return " or ".join(map(repr, words))
+
+
+def _suggest(word: object, known: Sequence[str]) -> str:
+    return f"use {_choices(difflib.get_close_matches(str(word), known, n=1) or known)}"
+
+
+def _refuse(option: str, value: object, fix: str) -> NoReturn:
+    raise ValueError(f"{option}={value!r} is not valid: {fix}.")

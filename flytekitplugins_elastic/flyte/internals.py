@@ -1,0 +1,59 @@
+"""Every private name of flytekit that the plugin reads or writes, each covered by a test."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from flytekit.core.context_manager import ExecutionParameters
+from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.core.node import Node
+from flytekit.interfaces.stats.taggable import TaggableStats
+
+
+def checkpoint_paths(params: ExecutionParameters) -> tuple[str | None, str | None]:
+    """This attempt's and the previous one's."""
+    checkpoint: Any = params._checkpoint
+    return (checkpoint._checkpoint_dest, checkpoint._checkpoint_src) if checkpoint else (None, None)
+
+
+def stats_scope(params: ExecutionParameters) -> tuple[str, dict[str, str]] | None:
+    stats = params.stats
+    return (stats._full_prefix, stats._tags) if isinstance(stats, TaggableStats) else None
+
+
+def execution_metadata(file_access: FileAccessProvider) -> dict[str, str] | None:
+    return file_access._execution_metadata
+
+
+def is_downloader(obj: object) -> bool:
+    """Whether this is what a FlyteFile or FlyteDirectory calls to fetch itself to its `local_path`."""
+    return type(obj).__name__ in ("_FlyteFileDownloader", "_FlyteDirectoryDownloader")
+
+
+def set_entity(node: Node, task: object) -> None:
+    node._flyte_entity = task
+
+
+def rename(task: Any, name: str, find_variable: Callable[[], str]) -> None:
+    """For a copy of a task, which a pod must load by the original's variable."""
+    task._name, task.find_lhs = name, find_variable
+    task.reset_command_fn()
+
+
+class GuardedConfig:
+    """Stands in for `PythonTask._task_config`, which `with_overrides` overwrites for every node at once."""
+
+    config: Any
+
+    @property
+    def _task_config(self) -> Any:
+        return self.config
+
+    @_task_config.setter
+    def _task_config(self, config: Any) -> None:
+        if config != self.config:
+            raise ValueError(
+                "with_overrides(task_config=...) cannot apply to this node alone, as with map_task: "
+                "define a second task with that Elastic config, and use it instead."
+            )

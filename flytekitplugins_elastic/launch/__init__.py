@@ -1,0 +1,1 @@
+"""One node: its agent, its warm process and its workers."""

@@ -1,0 +1,115 @@
+"""A worker's life: take on the caller's surroundings, run the work, say how it went."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import io
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import msgspec
+
+from .. import progress
+from . import failures, transport
+from .wire import Files, Note, Request
+
+DUMP_STACKS = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+LINGER = 1.0
+"""A rank that closed its sockets at once could fail a peer that is still in the last collective."""
+
+extra_fds: Sequence[int] = ()
+
+
+def run(request: Request, files: Files, extra: Sequence[int], forked_from_caller: bool) -> NoReturn:
+    global extra_fds
+    extra_fds, pid = extra, os.getpid()
+
+    def tell(note: Note) -> None:
+        _flush()
+        os.write(files.notes, msgspec.json.encode(note) + b"\n")
+
+    try:
+        _adopt(request, files)
+        _reseed(keep_chosen_seed=forked_from_caller)
+        progress.report_to(progress.Pulse(files.pulse), lambda: tell(Note("progress")))
+        value = transport.load_work(files.work, reimport_main=not forked_from_caller)()
+        if request.rank == 0:
+            transport.dump_result(value, files.result)
+    except BaseException as error:
+        if os.getpid() != pid:  # The user's own fork has unwound to here.
+            os._exit(failures.exit_status(error))
+        failure = failures.describe_exception(error, request.rank, request.host)
+        with contextlib.suppress(Exception):  # The agent can do without: it has the description.
+            transport.dump_result(error, files.result)
+        with contextlib.suppress(OSError):
+            tell(Note("failed", failure=failure))
+        _clean_up()
+        os._exit(1)
+    tell(Note("returned"))
+    _clean_up()
+    tell(Note("finished"))
+    time.sleep(LINGER)
+    os._exit(0)
+
+
+def _adopt(request: Request, files: Files) -> None:
+    for target, fd in enumerate((files.stdin, files.stdout, files.stderr)):
+        os.dup2(fd, target)
+        os.close(fd)
+    for fd in (files.notes, files.request, files.work, files.result, files.pulse, files.stacks):
+        os.set_inheritable(fd, False)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+        for fd in (1, 2)
+    )
+    os.environ.clear()
+    os.environ.update(request.env)
+    os.chdir(request.cwd)
+    sys.path[:], sys.argv[:] = request.path, request.argv
+    sys.path_importer_cache.clear()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.enable(2)
+    faulthandler.register(DUMP_STACKS, files.stacks, all_threads=True)
+    gc.enable()
+
+
+def _reseed(keep_chosen_seed: bool) -> None:
+    """A fork copies every generator, and ranks would draw the same numbers."""
+    random.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        # torch's own seeds have 53 random bits. People choose small ones.
+        if not (keep_chosen_seed and torch.initial_seed() < 2**32):
+            torch.default_generator.seed()
+        if keep_chosen_seed and os.environ.get("OMP_NUM_THREADS", "").isdecimal():
+            torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+
+def _clean_up() -> None:
+    """What Python does at exit, less the second that it takes to tear torch down."""
+    with contextlib.suppress(BaseException):
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        # Files that the user left open still hold what was written. Preloaded objects are frozen out of this list.
+        for stream in gc.get_objects():
+            if type(stream) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(OSError, ValueError):
+                    stream.flush()
+    _flush()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

@@ -1,0 +1,1 @@
+"""The membership protocol, its torch handler and its stores."""

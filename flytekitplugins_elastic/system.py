@@ -1,0 +1,69 @@
+"""Small operating-system helpers that several packages share."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import Any
+
+LOOPBACK = "127.0.0.1"
+EVERY_ADDRESS = ""
+
+
+def memory_file(name: str) -> int:
+    """A file with no path, which is freed with its last descriptor and takes no room in /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(f"flyte-elastic-{name}")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def read_all(fd: int) -> bytes:
+    """Reads a small file without moving the offset that other processes share."""
+    return os.pread(fd, os.fstat(fd).st_size, 0)
+
+
+def start_thread(name: str, target: Callable[..., object], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name=f"elastic-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def listen(host: str, port: int = 0) -> socket.socket:
+    if host == EVERY_ADDRESS and socket.has_dualstack_ipv6():
+        return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
+
+
+def free_port() -> int:
+    with listen(LOOPBACK) as listener:
+        return int(listener.getsockname()[1])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def address_facing(host: str, port: int) -> str:
+    """This machine's address on the route to `host`. Sends nothing."""
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
+def is_this_machine(host: str) -> bool:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind(address)
+    except OSError:
+        return False
+    return True

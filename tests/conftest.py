@@ -1,0 +1,27 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(ROOT / ".tools/bin")])
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Tests of GPU sharing fake their devices, and the rest must not depend on the machine's.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI must not skip: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    from servers import Minio
+
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
