@@ -21,5 +21,13 @@ class NotFoundError(ClusterError):
     pass
 
 
+class NoCrdError(ClusterError):
+    pass
+
+
+class RejectedError(ClusterError):
+    """The API server, or one of its webhooks, finds an object invalid."""
+
+
 class ConflictError(ClusterError):
-    """The object exists already, or changed after we read it."""
+    """The object exists already."""

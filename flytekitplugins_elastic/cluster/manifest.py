@@ -89,6 +89,11 @@ def pytorch_job(template: TaskTemplate, name: str, namespace: str, execution: Ex
     }
 
 
+def primary_container(job: Json) -> Json:
+    containers: list[Json] = job["spec"]["pytorchReplicaSpecs"][ROLE]["template"]["spec"]["containers"]
+    return next(container for container in containers if container["name"] == CONTAINER)
+
+
 def problems(job: Json) -> list[str]:
     """What the CRD's schema lets through, and the operator then refuses or cannot run."""
     found = []
