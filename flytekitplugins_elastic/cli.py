@@ -60,7 +60,7 @@ def _kubectl_options(command: Command) -> Command:
         ),
         (("--kubeconfig",), "FILE", str, "[default: $KUBECONFIG, ~/.kube/config, or the pod's credentials]"),
         (("--context",), "NAME", str, "The kubeconfig's context to use."),
-        (("-n", "--namespace"), "NAME", _namespace_name, "Where tasks run, by default PROJECT-DOMAIN in Flyte."),
+        (("-n", "--namespace"), "NAME", _namespace_name, "Where tasks run. Flyte names it PROJECT-DOMAIN."),
     ]
     for names, metavar, kind, text in options:
         add = click.option(*names, metavar=metavar, type=kind, help=text, callback=remember, expose_value=False)
