@@ -26,6 +26,11 @@ setup(
         "xxhash>=3.4",
     ],
     extras_require={"examples": ["scikit-learn"]},
+    entry_points={
+        "console_scripts": ["flyte-elastic = flytekitplugins_elastic.cli:main"],
+        "fsspec.specs": ["elastic-agent = flytekitplugins_elastic.checkpoint.filesystem:AgentFileSystem"],
+        "torchrun.handlers": ["etcd-v3 = flytekitplugins_elastic.torchrun:etcd_v3"],
+    },
     classifiers=[
         "Operating System :: POSIX :: Linux",
         "Programming Language :: Python :: 3.10",

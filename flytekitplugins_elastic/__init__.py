@@ -8,27 +8,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import checkpoint
+    from .checkpoint.sampler import ElasticSampler
     from .config import CleanPodPolicy, Elastic, RestartPolicy, RunPolicy
     from .flyte.errors import WorkerFailedError
+    from .progress import heartbeat
 
 __all__ = [
     "CleanPodPolicy",
     "Elastic",
+    "ElasticSampler",
     "RestartPolicy",
     "RunPolicy",
     "WorkerFailedError",
+    "checkpoint",
+    "heartbeat",
 ]
 
 _HOMES = {
     "CleanPodPolicy": ".config",
     "Elastic": ".flyte.task",  # Importing it from there registers the task plugin.
+    "ElasticSampler": ".checkpoint.sampler",
     "RestartPolicy": ".config",
     "RunPolicy": ".config",
     "WorkerFailedError": ".flyte.errors",
+    "heartbeat": ".progress",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "checkpoint":
+        return import_module(".checkpoint", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)

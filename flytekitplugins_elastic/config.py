@@ -170,7 +170,7 @@ class Timeouts:
 class Endpoint:
     host: str
     port: int
-    tls: bool = False
+    scheme: str = ""
 
     @classmethod
     def parse_all(cls, given: str | Sequence[str], default_port: int, option: str = "rdzv_endpoint") -> list[Endpoint]:
@@ -198,7 +198,7 @@ class Endpoint:
             or url.scheme not in ("", "http", "https")
         ):
             _refuse(option, text, fix)
-        return cls(url.hostname, port, tls=url.scheme == "https")
+        return cls(url.hostname, port, url.scheme)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import ipaddress
 import os
 import socket
@@ -25,6 +26,37 @@ def memory_file(name: str) -> int:
 def read_all(fd: int) -> bytes:
     """Reads a small file without moving the offset that other processes share."""
     return os.pread(fd, os.fstat(fd).st_size, 0)
+
+
+class OwnOffset(io.RawIOBase):
+    """Reads and writes a descriptor that other processes hold too, and whose offset they would share."""
+
+    def __init__(self, fd: int, owns_fd: bool = False) -> None:
+        self.fd, self._owns_fd, self._offset = fd, owns_fd, 0
+
+    def close(self) -> None:
+        if self._owns_fd and not self.closed:
+            os.close(self.fd)
+        super().close()
+
+    def readable(self) -> bool:
+        return True
+
+    writable = seekable = readable
+
+    def readinto(self, buffer: Any) -> int:
+        count = os.preadv(self.fd, [memoryview(buffer)[: 1 << 30]], self._offset)
+        self._offset += count
+        return count
+
+    def write(self, data: Any) -> int:
+        count = os.pwrite(self.fd, memoryview(data)[: 1 << 30], self._offset)
+        self._offset += count
+        return count
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, os.fstat(self.fd).st_size)[whence]
+        return self._offset
 
 
 def start_thread(name: str, target: Callable[..., object], *args: Any) -> threading.Thread:

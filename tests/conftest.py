@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -25,3 +26,11 @@ def minio(tmp_path_factory):
 
     with Minio(tmp_path_factory.mktemp("minio")) as server:
         yield server
+
+
+@pytest.fixture
+def network(tmp_path):
+    from network import open_network
+
+    with contextlib.closing(open_network(tmp_path)) as opened:
+        yield opened

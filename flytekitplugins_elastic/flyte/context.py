@@ -85,6 +85,7 @@ class WorkerContext:
             enable_deck=self.enable_deck,
             **self.attributes,
         )
+        FlyteContextManager.current_context()  # Makes the base context, which a new thread lacks.
         file_access = self.storage.provider()
         builder = FlyteContext.Builder(
             file_access=file_access,

@@ -9,12 +9,11 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
 
-from flytekit.core.context_manager import ExecutionState, FlyteContextManager
+from flytekit.core.context_manager import ExecutionState, FlyteContext, FlyteContextManager
 from flytekit.core.node import Node
 from flytekit.core.promise import Promise, VoidPromise
 from flytekit.core.workflow import PythonFunctionWorkflow
@@ -51,22 +50,23 @@ class NodeOverrides:
         self._nodes: dict[int, list[Node]] = {}
         self._calls: dict[int, tuple[FrameType, int]] = {}
 
-    def call(self, task: Any, invoke: Callable[[Any], Any]) -> Any:
+    def task_to_call(self, task: Any) -> Any:
         ctx = FlyteContextManager.current_context()
-        if ctx.compilation_state is not None and ctx.compilation_state.mode == 1:
-            outputs = invoke(task)
+        is_local = ctx.execution_state and ctx.execution_state.mode is ExecutionState.Mode.LOCAL_WORKFLOW_EXECUTION
+        return (is_local and not _is_compiling(ctx) and self._compiled_task()) or task
+
+    def after_call(self, task: Any, outputs: Any) -> None:
+        """Takes over the `with_overrides` of what the call has made."""
+        ctx = FlyteContextManager.current_context()
+        if ctx.compilation_state and _is_compiling(ctx):
             node = ctx.compilation_state.nodes[-1]
             node.with_overrides = partial(_override, node)  # type: ignore[method-assign]
             if frame := _workflow_frame("compile"):
                 self._nodes.setdefault(id(frame.f_locals["self"]), []).append(node)
-            return outputs
-        if ctx.execution_state and ctx.execution_state.mode is ExecutionState.Mode.LOCAL_WORKFLOW_EXECUTION:
-            task = self._compiled_task() or task
-        outputs = invoke(task)
+            return
         for output in outputs if isinstance(outputs, tuple) else (outputs,):
             if isinstance(output, (Promise, VoidPromise)):
                 output.with_overrides = partial(_verify, output, task.task_config)  # type: ignore[method-assign]
-        return outputs
 
     def _compiled_task(self) -> Any:
         frame = _workflow_frame("execute")
@@ -78,6 +78,10 @@ class NodeOverrides:
         self._calls[workflow] = frame, index + 1
         nodes = self._nodes.get(workflow, [])
         return nodes[index].flyte_entity if index < len(nodes) else None
+
+
+def _is_compiling(ctx: FlyteContext) -> bool:
+    return ctx.compilation_state is not None and ctx.compilation_state.mode == 1
 
 
 def _workflow_frame(method: str) -> FrameType | None:

@@ -17,6 +17,7 @@ from ..cluster.operator import OperatorEnvironment
 from ..config import BUILT_IN_BACKENDS, Elastic, NodeRange, check_rdzv_configs, parse_count, parse_nproc
 from ..launch.environment import count_gpus, count_workers, node_environment
 from ..launch.failures import SetupError
+from ..launch.local_etcd import find_etcd
 from ..launch.plan import NodePlan
 from ..log import logger
 from ..rendezvous.membership import JoinSpec
@@ -154,6 +155,10 @@ def _as_whole_job(config: Elastic, nodes: NodeRange, task_name: str, wants_gpus:
     # torch's etcd handlers need a server, and a local run never contacts the cluster's.
     if backend in ("etcd", "etcd-v2") or (nodes.max == 1 and backend in BUILT_IN_BACKENDS):
         backend = "c10d"
+    if backend == "etcd-v3" and not find_etcd():
+        logger.warning("there is no `etcd` on PATH, so the simulated nodes meet on the built-in c10d store")
+        backend = "c10d"
+    address = f"{'http://' * (backend == 'etcd-v3')}{LOOPBACK}:{free_port()}"
     join = JoinSpec(
         job_id=_local_job_id(uuid.uuid4().hex[:8], task_name),
         nodes=NodeRange(count, count)
@@ -162,7 +167,7 @@ def _as_whole_job(config: Elastic, nodes: NodeRange, task_name: str, wants_gpus:
         name=socket.gethostname(),
         number=0,
         backend=backend,
-        endpoint="" if nodes.max == 1 and backend == "c10d" else f"{LOOPBACK}:{free_port()}",
+        endpoint="" if nodes.max == 1 and backend == "c10d" else address,
         configs={key: value for key, value in config.rdzv_configs.items() if key not in ("is_host", "rank")},
         max_restarts=int(config.max_restarts),
         expected_nodes=count,

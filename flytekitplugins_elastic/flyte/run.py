@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,6 +17,7 @@ from ..config import BUILT_IN_BACKENDS, Elastic
 from ..launch import transport
 from ..launch.failures import SetupError, unwrap
 from ..launch.journal import Journal
+from ..launch.local_etcd import LocalEtcd
 from ..launch.plan import NodePlan
 from ..launch.signals import Terminated, raising_signals
 from ..launch.starters import starter_for
@@ -25,13 +27,14 @@ from .call import Call, Returned
 from .context import share_downloads
 from .errors import WorkerFailedError, error_for
 from .placement import join_command, place
+from .storage import blob_location
 
 if TYPE_CHECKING:
     from ..launch.simulation import SimulatedNode
 
 T = TypeVar("T")
 
-WORKER_LIBRARIES = ("flytekit", "flytekitplugins_elastic.flyte.task", "flytekitplugins_elastic.flyte.call")
+WORKER_LIBRARIES = ("flytekitplugins_elastic.flyte.task", "flytekitplugins_elastic.checkpoint.session")
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,8 @@ class Run:
         # Only now, so that torch loads here and in the warm process at the same time.
         from ..launch.agent import Agent
 
+        if self._placement.is_local and own.join.backend == "etcd-v3":
+            self._cleanup.callback(LocalEtcd(own.join.endpoint, self._starter, own.env).close)
         self._plans = [self._complete(plan) for plan in (own, *self._placement.simulated)]
         self._agent = self._cleanup.enter_context(
             contextlib.closing(Agent(self._plans[0], self._starter, self._journal))
@@ -99,10 +104,12 @@ class Run:
             logger.info("to add a node, run: %s", join_command(join))
 
     def _complete(self, plan: NodePlan) -> NodePlan:
+        from ..checkpoint.vault import Vault
         from ..rendezvous.foreign import find_creator
 
         creator = None if plan.join.backend in BUILT_IN_BACKENDS else find_creator(plan.join.backend)
-        return replace(plan, is_program=self._task.is_program, handler_creator=creator)
+        services = {"checkpoint": partial(Vault, blob=blob_location(self._ctx))}
+        return replace(plan, is_program=self._task.is_program, handler_creator=creator, services=services)
 
     def _simulate(self, work: int) -> None:
         from ..launch.simulation import SimulatedNode

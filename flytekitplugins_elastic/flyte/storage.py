@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from flytekit.configuration import DataConfig
+from flytekit.core.context_manager import FlyteContext
 from flytekit.core.data_persistence import FileAccessProvider
 
+from ..checkpoint.location import BlobLocation
 from . import internals
 
 OUR_CHECKPOINTS = "elastic"
@@ -40,3 +42,12 @@ class Storage:
             return [os.path.basename(path.rstrip("/")) for path in self.filesystem(folder).ls(folder, detail=False)]
         except FileNotFoundError:
             return []
+
+
+def blob_location(ctx: FlyteContext) -> BlobLocation | None:
+    """Where `checkpoint.save` keeps this attempt's steps, and the previous attempt's."""
+    current, previous = internals.checkpoint_paths(ctx.user_space_params) if ctx.user_space_params else (None, None)
+    if not current:
+        return None
+    current, previous = (path and f"{path.rstrip('/')}/{OUR_CHECKPOINTS}" for path in (current, previous))
+    return BlobLocation(Storage.of(ctx.file_access).filesystem, str(current), previous)

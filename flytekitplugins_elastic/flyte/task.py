@@ -57,7 +57,10 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         refuse_call_during_import()
-        return self._overrides.call(self, lambda task: PythonAutoContainerTask.__call__(task, *args, **kwargs))
+        task = self._overrides.task_to_call(self)
+        outputs = super(ElasticTask, task).__call__(*args, **kwargs)
+        self._overrides.after_call(task, outputs)
+        return outputs
 
     def with_config(self: Self, config: Elastic) -> Self:
         """The same task under another config, and under a name of its own."""
@@ -113,7 +116,10 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):
         if joined := _pod_run.get():
             return train(joined)
         with (PodRun if self._is_pod_of_a_job(ctx) else Run)(self._facts(ctx), ctx) as run:
-            return run.dispatch(partial(train, run))
+            try:
+                return run.dispatch(partial(train, run))
+            except (WorkerFailedError, SetupError) as error:
+                raise error.with_traceback(None)  # noqa: B904 - Our frames would only bury the user's.
 
     def _is_pod_of_a_job(self, ctx: FlyteContext) -> bool:
         return is_on_cluster(ctx) and template.task_type(self._facts(ctx).config) == "pytorch"

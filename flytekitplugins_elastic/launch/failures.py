@@ -25,6 +25,10 @@ class SetupError(Exception):
     """The task cannot start as it is written. Its message is all that the user needs."""
 
 
+class UnguardedCall(BaseException):
+    """A `SetupError` that the script's own `except Exception` cannot swallow."""
+
+
 class Recoverable(Exception):  # noqa: N818
     """Wraps an exception after which the whole task is worth trying again."""
 
@@ -33,7 +37,7 @@ def describe_exception(error: BaseException, rank: int | None, host: str) -> Fai
     now = time.time()
     recoverable = isinstance(error, Recoverable)
     error = unwrap(error)
-    if isinstance(error, SetupError):
+    if isinstance(error, SetupError | UnguardedCall):
         return Failure("setup", str(error), now)
     if isinstance(error, SystemExit):
         message = f"called sys.exit({error.code!r}) instead of returning"

@@ -8,6 +8,8 @@ since it streams tensors and keeps shared storage shared.
 from __future__ import annotations
 
 import io
+import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -19,7 +21,7 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
-from ..system import memory_file
+from ..system import OwnOffset, memory_file
 from .user_modules import WORKER_MAIN, MainScript, import_from, locate
 
 Reducer = Callable[[Any], Any]
@@ -84,6 +86,8 @@ def _save(value: object, file: BinaryIO, main: MainScript | None, reducer: Reduc
                 return reduced
             if isinstance(obj, (type, types.FunctionType)) and (reference := _by_name(obj, main)):
                 return find, reference
+            if type(obj) is types.CodeType:  # cloudpickle drops the file name, and with it a traceback's source lines.
+                return _load_code, (marshal.dumps(obj), _unsaved_source(obj.co_filename))
             if issubclass(type(obj), torch.nn.parallel.DistributedDataParallel):
                 return _itself, (obj.module,)  # The wrapper is useless outside its process group.
             return super().reducer_override(obj)
@@ -116,6 +120,18 @@ def _by_name(obj: Any, main: MainScript | None) -> tuple[str, str | None, str] |
     return None
 
 
+def _unsaved_source(filename: str) -> list[str]:
+    """A notebook's cell, which no file holds."""
+    return [] if os.path.exists(filename) else linecache.getlines(filename)
+
+
+def _load_code(data: bytes, source: list[str]) -> types.CodeType:
+    code: types.CodeType = marshal.loads(data)
+    if source:
+        linecache.cache[code.co_filename] = (0, None, source, code.co_filename)
+    return code
+
+
 def _itself(value: object) -> object:
     return value
 
@@ -127,31 +143,5 @@ def _module_with(**names: object) -> types.ModuleType:
 
 
 def _open(fd: int, mode: str) -> BinaryIO:
-    raw = _OwnOffset(fd)
+    raw = OwnOffset(fd)
     return io.BufferedReader(raw) if mode == "rb" else io.BufferedWriter(raw)
-
-
-class _OwnOffset(io.RawIOBase):
-    """All the holders of a descriptor share its offset, and every worker reads the same file."""
-
-    def __init__(self, fd: int) -> None:
-        self._fd, self._offset = fd, 0
-
-    def readable(self) -> bool:
-        return True
-
-    writable = seekable = readable
-
-    def readinto(self, buffer: Any) -> int:
-        count = os.preadv(self._fd, [memoryview(buffer)[: 1 << 30]], self._offset)
-        self._offset += count
-        return count
-
-    def write(self, data: Any) -> int:
-        count = os.pwrite(self._fd, memoryview(data)[: 1 << 30], self._offset)
-        self._offset += count
-        return count
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, os.fstat(self._fd).st_size)[whence]
-        return self._offset

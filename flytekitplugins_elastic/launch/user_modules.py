@@ -12,7 +12,7 @@ import types
 from dataclasses import dataclass
 from pathlib import Path
 
-from .failures import SetupError
+from .failures import UnguardedCall
 
 WORKER_MAIN = "__mp_main__"
 """multiprocessing's name for a script that is imported again. The caller knows it too."""
@@ -58,7 +58,7 @@ def refuse_call_during_import() -> None:
     """Without this, each worker of an unguarded script would start workers of its own."""
     if _importing:
         name = os.path.basename(_importing)
-        raise SetupError(f'Workers import {name}, so put its call to the task under `if __name__ == "__main__":`.')
+        raise UnguardedCall(f'Workers import {name}, so put its call to the task under `if __name__ == "__main__":`.')
 
 
 def locate(module: types.ModuleType) -> str | None:

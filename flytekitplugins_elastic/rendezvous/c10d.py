@@ -200,7 +200,7 @@ class C10dMembership(Membership):
             reader = start_thread(
                 "c10d-views", self._read, link, _client(address, self._endpoint.port, self.timeouts.read)
             )
-            watch = self._liveness.watch(host.node, lambda: None, lambda: link.end(f"{host.node.name} is gone"))
+            watch = self._liveness.watch(host.node, lambda: link.end(f"{host.node.name} is gone"))
             link.opened.set()
             try:
                 self._write(link, store)

@@ -124,7 +124,7 @@ class Leader:
         assert self._liveness is not None, "only a job of one node has no beacon"
         on_alive = partial(self._inbox.put, partial(self._on_alive, node.id))
         on_lost = partial(self._inbox.put, partial(self._on_lost, node.id))
-        self._watches[node.id] = node, self._liveness.watch(node, on_alive, on_lost, suspect)
+        self._watches[node.id] = node, self._liveness.watch(node, on_lost, on_alive, suspect=suspect)
 
     def _forget(self, node_id: str) -> None:
         self._answering.discard(node_id)

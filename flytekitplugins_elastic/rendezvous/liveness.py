@@ -32,11 +32,24 @@ class Liveness:
         self._thread = start_thread("liveness", self._run)
 
     def watch(
-        self, node: Node, on_alive: Callable[[], object], on_lost: Callable[[], object], suspect: bool = False
+        self,
+        node: Node,
+        on_lost: Callable[[], object],
+        on_alive: Callable[[], object] = lambda: None,
+        *,
+        suspect: bool = False,
+        ignore_silence: bool = False,
     ) -> Future[None]:
         """Calls `on_lost` once, unless cancelled. A suspect gets less time to give its first answer."""
-        patience = self._timeouts.heartbeat if suspect else self._timeouts.silence
-        return self._submit(self._watch(node, on_alive, on_lost, patience))
+
+        async def watch() -> None:
+            has_died = await self._await_loss(
+                node, on_alive, self._timeouts.heartbeat if suspect else self._timeouts.silence
+            )
+            if (has_died or not ignore_silence) and not self._closing.is_set():
+                on_lost()
+
+        return self._submit(watch())
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):
@@ -72,20 +85,23 @@ class Liveness:
                 await asyncio.sleep(self._timeouts.keep_alive_interval / 2)
                 watcher.write(b".")
 
-    async def _watch(
-        self, node: Node, on_alive: Callable[[], object], on_lost: Callable[[], object], patience: float
-    ) -> None:
-        with contextlib.suppress(OSError, EOFError, asyncio.TimeoutError):
+    async def _await_loss(self, node: Node, on_alive: Callable[[], object], patience: float) -> bool:
+        """Tells whether the node has died, rather than gone silent."""
+        has_hung_up = False
+        try:
             while True:
                 reader, writer = await asyncio.wait_for(asyncio.open_connection(node.host, node.beacon_port), patience)
                 with contextlib.closing(writer):
                     if await asyncio.wait_for(reader.readexactly(len(node.id)), patience) != node.id.encode():
-                        break
+                        return True
+                    has_hung_up = False
                     on_alive()
                     await self._follow(reader)
-                patience = SECOND_OPINION_TIMEOUT
-        if not self._closing.is_set():
-            on_lost()
+                has_hung_up, patience = True, SECOND_OPINION_TIMEOUT
+        except (ConnectionError, EOFError):
+            return True
+        except (OSError, asyncio.TimeoutError):
+            return has_hung_up
 
     async def _follow(self, reader: asyncio.StreamReader) -> None:
         """Returns when the connection closes, and raises when it goes silent."""

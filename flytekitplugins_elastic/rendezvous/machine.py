@@ -151,7 +151,7 @@ class _Turn:
         elif timed_out:
             text = f"Gave up after join_timeout={rules.join_timeout:g} s: {self._shortfall(ready)}"
             self._fail(Failure("timeout", text, self.now, recoverable=True))
-        if self.view.phase is Phase.GATHERING:
+        if self.view.phase is Phase.GATHERING and (ready or unfit):
             notice = self._shortfall(ready)
             if notice != self.view.notice and self._has_lasted(f"notice after {self.view.notice}", NOTICE_INTERVAL):
                 self._change(notice=notice)
@@ -166,7 +166,7 @@ class _Turn:
             if not cause.symptom or self._has_lasted("symptom", SYMPTOM_PATIENCE):
                 self._stop(cause.headline, cause)
         elif done == len(members):
-            self._change(phase=Phase.CLOSING, writer=members[0].node.id)
+            self._change(phase=Phase.CLOSING, writer=members[0].node.id, cause=None)
         elif quitter := next(
             (m for m in members if self._has_moved_on(m) and m.node.id not in self.view.excused), None
         ):

@@ -1,0 +1,136 @@
+"""A vault's side of one connection, from a worker or from a peer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import layout
+from . import messages as m
+from .channel import Channel
+
+if TYPE_CHECKING:
+    from .vault import Round, Vault
+
+SIBLING_TIMEOUT = 600.0
+HOLD_TIMEOUT = 2.0
+
+
+class _Connection(contextlib.ExitStack):
+    """What is entered on it is held until the connection ends."""
+
+    def __init__(self, vault: Vault, channel: Channel) -> None:
+        super().__init__()
+        self._vault, self._channel = vault, channel
+
+    def __enter__(self) -> Callable[[Any], None]:  # type: ignore[override]
+        return self.handle
+
+    def handle(self, request: Any) -> None:
+        raise NotImplementedError
+
+
+class WorkerConnection(_Connection):
+    def __init__(self, vault: Vault, channel: Channel) -> None:
+        super().__init__(vault, channel)
+        assert vault.round is not None, "workers start after their round"
+        self._round = vault.round
+        self._writes, self._loan = (self.enter_context(contextlib.ExitStack()) for _ in range(2))
+        self._neighbour: Channel | None = None
+        self.callback(lambda: self._neighbour and self._neighbour.close())
+
+    def handle(self, request: m.WorkerRequest) -> None:
+        vault, current, answer = self._vault, self._round, self._channel.answer
+        self._loan.close()
+        match request:
+            case m.Reserve(key, size):
+                buffer = self._writes.enter_context(vault.shelf.writing(key, size, allocate=True))
+                answer(m.Reserved(buffer.id, vault.shelf.living()), [buffer.fd])
+            case m.Commit(step, rank):
+                self._writes.close()
+                if "rank" in step.kinds:
+                    self._neighbour = vault.replicate(current, m.Key(step, "rank", rank), self._neighbour)
+                vault.note_saved(current, step, rank)
+                answer()
+            case m.Greet():
+                answer(current.roster.round)
+            case m.FindResume(None):
+                answer(current.restore.decide())
+            case m.FindResume(step) if step:
+                if not current.await_step(step, SIBLING_TIMEOUT):
+                    raise m.CheckpointError(f"Not every rank has saved step {step.version.step}: call save() on all.")
+                answer(m.Resume(step))
+            case m.Borrow(key):
+                answer(fds=[self._loan.enter_context(current.restore.part(key)).fd])
+            case m.Outline(key):
+                answer(current.restore.outline(key))
+            case m.Release():
+                answer()
+            case _:
+                self._handle_file(request)
+
+    def _handle_file(self, request: m.WorkerRequest) -> None:
+        vault, current, answer = self._vault, self._round, self._channel.answer
+        if not current.files_are_current.wait(SIBLING_TIMEOUT):
+            raise m.CheckpointError("This node is still fetching elastic-agent:// files from its peers.")
+        match request:
+            case m.PutFile(path):
+                vault.files.put(path, self._channel.fds.pop() if self._channel.fds else None, current.roster.round)
+                vault.share_files(current)
+                answer()
+            case m.OpenFile(path):
+                _, contents = vault.files.get(path)
+                answer(fds=[contents.fd] if contents else [])
+            case m.ListFiles(prefix):
+                answer(vault.files.listing(prefix))
+
+
+class PeerConnection(_Connection):
+    def handle(self, request: m.PeerRequest) -> None:
+        vault, channel = self._vault, self._channel
+        match request:
+            case m.Fetch(key) | m.Outline(key):
+                with vault.shelf.holding(key) as buffer:
+                    if buffer is None:
+                        raise m.CheckpointError("it has been written over")
+                    if isinstance(request, m.Outline):
+                        return channel.answer(layout.read_outline(buffer.fd))
+                    channel.answer(buffer.size)
+                    channel.send_contents(buffer.fd, buffer.size)
+            case m.Keep(key, size):
+                with vault.shelf.writing(key, size) as buffer:
+                    channel.receive_contents(buffer.fd, size)
+                channel.answer()
+            case m.Hold(step):
+                if vault.round and vault.round.roster.round == step.version.round:
+                    vault.round.await_step(step, HOLD_TIMEOUT)
+                keys = [key for key in vault.shelf.parts() if key.step == step]
+                channel.answer([key for key in keys if self.enter_context(vault.shelf.holding(key))])
+            case m.AskResume(number):
+                channel.answer(self._await_round(number).restore.decide())
+            case m.Flush():
+                channel.answer()
+                if vault.uploader:
+                    vault.uploader.flush()
+                channel.answer()
+            case m.ListFiles(prefix):
+                channel.answer(vault.files.listing(prefix))
+            case m.FetchFile(path):
+                info, contents = vault.files.get(path)
+                channel.answer(info)
+                if info and contents:
+                    channel.send_contents(contents.fd, info.size or 0)
+            case m.PullFiles(token):
+                for peer in vault.round.roster.others if vault.round else ():
+                    if peer.offer.token == token:
+                        vault.files.pull(peer)
+                channel.answer()
+
+    def _await_round(self, number: int) -> Round:
+        vault = self._vault
+        with vault.round_began:
+            vault.round_began.wait_for(lambda: vault.round and vault.round.roster.round >= number, SIBLING_TIMEOUT)
+        if vault.round is None or vault.round.roster.round != number:
+            raise m.CheckpointError("The round is over.")
+        return vault.round

@@ -1,0 +1,97 @@
+"""DTensors. Each rank saves its own pieces, and torch.distributed.checkpoint works out which ones a rank must load."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+from torch.distributed.tensor import DTensor
+from torch.futures import Future
+
+
+class Shards(Protocol):
+    def outline(self, rank: int) -> Any:
+        """As `pieces`, with a shape for each tensor."""
+
+    def pieces(self, rank: int) -> AbstractContextManager[Any]: ...
+
+
+def local_pieces(dtensors: list[DTensor]) -> list[dict[str, Any]]:
+    with torch.no_grad():
+        return [{"offsets": _extent(tensor)[0], "tensor": tensor.to_local()} for tensor in dtensors]
+
+
+def load_pieces(targets: dict[int, torch.Tensor], shards: Shards, rank: int, saved_world_size: int) -> None:
+    outlines = {rank: shards.outline(rank)} if rank < saved_world_size else {}
+    fits = outlines and all(_extent(t) == _saved_extent(outlines[rank][index]) for index, t in targets.items())
+    if not fits:
+        outlines |= {other: shards.outline(other) for other in range(saved_world_size) if other != rank}
+    state = {str(index): target for index, target in targets.items()}
+    dcp.load(state, storage_reader=_Reader(targets, outlines, shards), no_dist=True)  # type: ignore[attr-defined]
+
+
+def _extent(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
+    """The offsets and shape of this rank's piece."""
+    if not isinstance(tensor, DTensor):
+        return [0] * tensor.dim(), list(tensor.shape)
+    (chunk,) = tensor.__create_chunk_list__()  # What torch.distributed.checkpoint itself asks a DTensor.
+    return list(chunk.offsets), list(chunk.sizes)
+
+
+def _saved_extent(piece: dict[str, Any]) -> tuple[list[int], list[int]]:
+    return piece["offsets"], piece["tensor"]
+
+
+class _Reader(dcp.StorageReader):  # type: ignore[name-defined,misc]
+    def __init__(self, targets: dict[int, torch.Tensor], outlines: dict[int, Any], shards: Shards) -> None:
+        self._shards = shards
+        self._owners: dict[tuple[str, torch.Size], int] = {}
+        self._tensors: dict[str, Any] = {}
+        for index, target in targets.items():
+            chunks = []
+            for rank, outline in outlines.items():
+                offsets, shape = map(torch.Size, _saved_extent(outline[index]))
+                # Replicas of a piece are read from the first rank that has it, which is this one if it can be.
+                if shape.numel() and self._owners.setdefault((str(index), offsets), rank) == rank:
+                    chunks.append(ChunkStorageMetadata(offsets, shape))
+            if sum(chunk.sizes.numel() for chunk in chunks) < torch.Size(_extent(target)[1]).numel():
+                raise ValueError("The checkpoint lacks pieces of a DTensor: every rank must save the same state.")
+            self._tensors[str(index)] = TensorStorageMetadata(TensorProperties(target.dtype), target.shape, chunks)
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        return dcp.Metadata(self._tensors)  # type: ignore[attr-defined]
+
+    def read_data(self, plan: Any, planner: Any) -> Future[None]:
+        by_owner = defaultdict(list)
+        for item in plan.items:
+            by_owner[self._owners[item.storage_index.fqn, item.storage_index.offset]].append(item)
+        for rank, items in by_owner.items():
+            with self._shards.pieces(rank) as pieces:
+                for item in items:
+                    region = tuple(slice(a, a + n) for a, n in zip(item.storage_offsets, item.lengths, strict=True))
+                    target = planner.resolve_tensor(item).detach()
+                    target.copy_(pieces[int(item.storage_index.fqn)]["tensor"][region])
+                    planner.commit_tensor(item, target)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: Any) -> Any:
+        return plans
+
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
