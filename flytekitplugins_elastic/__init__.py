@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from .checkpoint.sampler import ElasticSampler
     from .config import CleanPodPolicy, Elastic, RestartPolicy, RunPolicy
     from .flyte.errors import WorkerFailedError
+    from .flyte.script import ElasticScript
     from .progress import heartbeat
 
 __all__ = [
     "CleanPodPolicy",
     "Elastic",
     "ElasticSampler",
+    "ElasticScript",
     "RestartPolicy",
     "RunPolicy",
     "WorkerFailedError",
@@ -29,6 +31,7 @@ _HOMES = {
     "CleanPodPolicy": ".config",
     "Elastic": ".flyte.task",  # Importing it from there registers the task plugin.
     "ElasticSampler": ".checkpoint.sampler",
+    "ElasticScript": ".flyte.script",
     "RestartPolicy": ".config",
     "RunPolicy": ".config",
     "WorkerFailedError": ".flyte.errors",

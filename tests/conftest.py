@@ -34,3 +34,13 @@ def network(tmp_path):
 
     with contextlib.closing(open_network(tmp_path)) as opened:
         yield opened
+
+
+@pytest.fixture
+def standalone():
+    """For tests that save in this process."""
+    from flytekitplugins_elastic import checkpoint
+
+    checkpoint.reset()
+    yield
+    checkpoint.reset()

@@ -156,12 +156,19 @@ class Minio(Server):
             "FLYTE_AWS_SECRET_ACCESS_KEY": self.SECRET,
         }
 
-    def filesystem(self):
+    def filesystem(self, **options):
         import s3fs
 
-        return s3fs.S3FileSystem(endpoint_url=self.url, key=self.KEY, secret=self.SECRET, use_listings_cache=False)
+        return s3fs.S3FileSystem(endpoint_url=self.url, key=self.KEY, secret=self.SECRET, use_listings_cache=False, **options)
+
+    def client(self):
+        import botocore.session
+
+        keys = {"aws_access_key_id": self.KEY, "aws_secret_access_key": self.SECRET}
+        return botocore.session.get_session().create_client("s3", "us-east-1", endpoint_url=self.url, **keys)
 
     def new_bucket(self):
+        """Not through s3fs, whose thread may be in another network namespace."""
         name = f"b{uuid.uuid4().hex[:12]}"
-        self.filesystem().mkdir(name)
+        self.client().create_bucket(Bucket=name)
         return f"s3://{name}"

@@ -96,7 +96,7 @@ def test_a_recoverable_error_stays_recoverable():
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "was killed by SIGKILL. This usually means that it ran out of"),
         (lambda: ctypes.string_at(0), "was killed by SIGSEGV"),
         (lambda: os._exit(0), "exited with status 0 before the task's function returned"),
-        (lambda: sys.exit(3), "called sys.exit(3) instead of returning"),
+        (lambda: sys.exit(0), "called sys.exit(0) instead of returning"),
     ],
 )
 def test_a_worker_that_does_not_return_is_explained(fault, message):

@@ -92,6 +92,30 @@ class Pod:
         return self.process.returncode
 
 
+def manifest_of(template, name):
+    """A PyTorchJob, or a plain pod for a task of one node."""
+    if template.type == "pytorch":
+        return pytorch_job(template, name, "project-domain")
+    env = [{"name": pair.key, "value": pair.value} for pair in template.container.env]
+    container = {"args": list(template.container.args), "env": env}
+    return {"kind": "Pod", "metadata": {"name": name}, "spec": {"containers": [container]}}
+
+
+def _read(manifest, network):
+    """The number of pods, their container, and what the operator adds to its environment."""
+    if manifest["kind"] == "Pod":
+        return 1, manifest["spec"]["containers"][0], {}
+    policy, workers = manifest["spec"]["elasticPolicy"], manifest["spec"]["pytorchReplicaSpecs"]["Worker"]
+    env = {
+        "PET_NNODES": f"{policy['minReplicas']}:{policy['maxReplicas']}",
+        "PET_NPROC_PER_NODE": str(policy["nProcPerNode"]),
+        "PET_MAX_RESTARTS": str(policy["maxRestarts"]),
+        "PET_RDZV_BACKEND": policy["rdzvBackend"],
+        "PET_RDZV_ENDPOINT": network.endpoint(f"{manifest['metadata']['name']}-worker-0"),
+    }
+    return workers["replicas"], workers["template"]["spec"]["containers"][0], env
+
+
 class Job:
     def __init__(self, manifest, folder, network, paths, read_outputs, env=None, cwd=None):
         """`paths` fills Flyte's placeholders, and `read_outputs` gives the output folder's files."""
@@ -100,25 +124,19 @@ class Job:
         self.restarts_pods = False
         self._verdict, self._read_outputs, self._cwd = None, read_outputs, cwd or folder
         self._lock = threading.RLock()
-        policy, workers = manifest["spec"]["elasticPolicy"], manifest["spec"]["pytorchReplicaSpecs"]["Worker"]
-        self.replicas = workers["replicas"]
-        (container,) = workers["template"]["spec"]["containers"]
+        self.replicas, container, operator_env = _read(manifest, network)
         self._command = container["args"]
         for placeholder, path in paths.items():
             self._command = [word.replace(f"{{{{.{placeholder}}}}}", str(path)) for word in self._command]
         self.env = {
             **os.environ,
             **{variable["name"]: variable["value"] for variable in container["env"] if "value" in variable},
-            "PET_NNODES": f"{policy['minReplicas']}:{policy['maxReplicas']}",
-            "PET_NPROC_PER_NODE": str(policy["nProcPerNode"]),
-            "PET_MAX_RESTARTS": str(policy["maxRestarts"]),
-            "PET_RDZV_BACKEND": policy["rdzvBackend"],
-            "PET_RDZV_ENDPOINT": network.endpoint(f"{self.name}-worker-0"),
+            **operator_env,
             **(env or {}),
         }
 
     @classmethod
-    def of_task(cls, task, inputs, folder, network, env=None, previous_checkpoint='""', name="job"):
+    def of_task(cls, task, inputs, folder, network, env=None, paths=None, name="job"):
         """With a folder as its blob store."""
         outputs = folder / "outputs"
         outputs.mkdir(parents=True)
@@ -131,10 +149,11 @@ class Job:
             "outputPrefix": outputs,
             "rawOutputDataPrefix": folder / "raw",
             "checkpointOutputPrefix": folder / "checkpoints",
-            "prevCheckpointPrefix": previous_checkpoint,
+            "prevCheckpointPrefix": '""',
+            **(paths or {}),
         }
         env = {"PYTHONPATH": os.path.dirname(task.task_function.__code__.co_filename), **(env or {})}
-        manifest = pytorch_job(serialize(task), name, "project-domain")
+        manifest = manifest_of(serialize(task), name)
         return cls(manifest, folder, network, paths, lambda: {p.name: p.read_bytes() for p in outputs.iterdir()}, env)
 
     def start(self, *numbers, resolvable=True, env=None):

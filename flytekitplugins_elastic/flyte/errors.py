@@ -42,9 +42,9 @@ def error_for(failure: Failure, original: BaseException | None = None) -> Worker
     return (RecoverableWorkerError if failure.recoverable else WorkerFailedError)(failure, original)
 
 
-def explain(failure: Failure) -> str:
+def explain(failure: Failure, with_output: bool = True) -> str:
     parts = [failure.headline, failure.trace]
-    if failure.kind == "exit" and failure.output and not failure.trace:
+    if with_output and failure.kind == "exit" and failure.output:
         parts += ["Its last output:", textwrap.indent("\n".join(failure.output.splitlines()[-OUTPUT_LINES:]), "  | ")]
     for stack in failure.stacks:
         parts += [f"{name_ranks(stack.ranks)} (most recent call last):", stack.text]

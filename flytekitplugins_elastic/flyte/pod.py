@@ -122,6 +122,7 @@ class PodRun(Run):
             self._agent.announce_stored()
             raise IgnoreOutputs("another pod has stored the job's result")
         self._stores = True
+        self._reporter.finish()
 
     def _after_upload(self) -> None:
         with self._cleanup:

@@ -16,7 +16,6 @@ from flytekit.core.context_manager import FlyteContext, FlyteContextManager
 from ..config import BUILT_IN_BACKENDS, Elastic
 from ..launch import transport
 from ..launch.failures import SetupError, unwrap
-from ..launch.journal import Journal
 from ..launch.local_etcd import LocalEtcd
 from ..launch.plan import NodePlan
 from ..launch.signals import Terminated, raising_signals
@@ -27,6 +26,7 @@ from .call import Call, Returned
 from .context import share_downloads
 from .errors import WorkerFailedError, error_for
 from .placement import join_command, place
+from .report.reporter import Reporter
 from .storage import blob_location
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-WORKER_LIBRARIES = ("flytekitplugins_elastic.flyte.task", "flytekitplugins_elastic.checkpoint.session")
+WORKER_LIBRARIES = ("flytekitplugins_elastic.flyte.script", "flytekitplugins_elastic.checkpoint.session")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class TaskFacts:
     name: str
     config: Elastic
     wants_gpus: bool
-    is_program: bool = False
+    is_program: bool
+    with_deck: bool
 
 
 class Run:
@@ -53,7 +54,7 @@ class Run:
         self._placement = place(task.config, task.name, task.wants_gpus, ctx)
         self._cleanup = contextlib.ExitStack()
         self._simulated: list[SimulatedNode] = []
-        self._journal = Journal()
+        self._reporter = Reporter(ctx, task.with_deck)
 
     def __enter__(self) -> Run:
         with contextlib.ExitStack() as cleanup:
@@ -97,8 +98,10 @@ class Run:
             self._cleanup.callback(LocalEtcd(own.join.endpoint, self._starter, own.env).close)
         self._plans = [self._complete(plan) for plan in (own, *self._placement.simulated)]
         self._agent = self._cleanup.enter_context(
-            contextlib.closing(Agent(self._plans[0], self._starter, self._journal))
+            contextlib.closing(Agent(self._plans[0], self._starter, self._reporter.journal))
         )
+        self._reporter.publish_while(lambda: self._agent.speaks_for_the_job)
+        self._cleanup.callback(self._reporter.close)
         join = self._plans[0].join
         if self._placement.is_local and join.nodes.max > (join.expected_nodes or 0):
             logger.info("to add a node, run: %s", join_command(join))
@@ -122,6 +125,7 @@ class Run:
         agent = self._agent
         if agent.is_writer and agent.may_store():
             agent.announce_stored()
+        self._reporter.finish()
         if agent.view.cause:
             raise self._error(agent.view.cause)
         if not agent.holds_rank_zero:

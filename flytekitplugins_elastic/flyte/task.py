@@ -128,7 +128,8 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):
         sent = os.environ.get(overrides.CONFIG_VARIABLE) if is_on_cluster(ctx) else None
         gpus = (str(resources.gpu or 0) for resources in (self.resources.requests, self.resources.limits))
         wants_gpus = self.accelerator is not None or any(count != "0" for count in gpus)
-        return TaskFacts(self.name, overrides.decode(sent) if sent else self.config, wants_gpus, self.is_program)
+        config = overrides.decode(sent) if sent else self.config
+        return TaskFacts(self.name, config, wants_gpus, self.is_program, self.enable_deck)
 
 
 class ElasticFunctionTask(ElasticTask, PythonFunctionTask[Elastic]):

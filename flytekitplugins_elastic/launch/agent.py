@@ -69,6 +69,11 @@ class Agent(ElasticAgent):
     def holds_rank_zero(self) -> bool:
         return self._workers.group_rank == 0 and self._group is not None
 
+    @property
+    def speaks_for_the_job(self) -> bool:
+        """True of one node at a time, as long as this one hears from the job."""
+        return self.holds_rank_zero and self._outage is None and self._rendezvous.membership.node.id not in self.view.dropped
+
     def get_worker_group(self, role: str = ROLE) -> WorkerGroup:
         return self._workers
 

@@ -40,7 +40,7 @@ def describe_exception(error: BaseException, rank: int | None, host: str) -> Fai
     if isinstance(error, SetupError | UnguardedCall):
         return Failure("setup", str(error), now)
     if isinstance(error, SystemExit):
-        message = f"called sys.exit({error.code!r}) instead of returning"
+        message = f"called sys.exit({error.code!r})" + ("" if exit_status(error) else " instead of returning")
         return Failure("exit", message, now, host, rank, trace=_trace(error))
     return Failure(
         kind="exception",

@@ -48,7 +48,7 @@ class Journal:
                 self._stopped(before, view)
             if view.phase.is_ending and not before.phase.is_ending:
                 text = "the job failed" if view.cause else "all workers finished"
-                self._record(Event("end", time.time(), text, view.round, failure=view.cause), logging.DEBUG)
+                self._record(Event("end", time.time(), text, view.round, failure=view.cause))
             if view.phase is Phase.RUNNING and not same_round:
                 self._started(view)
             if view.notice and view.notice != before.notice:
@@ -61,7 +61,7 @@ class Journal:
         if self._training_in != self.view.round_id:
             self._training_in = self.view.round_id
             text = f"round {self.view.round} is training"
-            self._record(Event("training", time.time(), text, self.view.round), logging.DEBUG)
+            self._record(Event("training", time.time(), text, self.view.round))
 
     def saved(self, step: int) -> None:
         with self._lock:

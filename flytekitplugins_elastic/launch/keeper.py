@@ -75,7 +75,7 @@ def _keep(pid: int, agent: int, request: Request) -> None:
             if not order:
                 return
             with contextlib.suppress(ProcessLookupError):
-                (os.killpg if request.signal_group else os.kill)(pid, order[0])
+                (os.killpg if request.is_program else os.kill)(pid, order[0])
         elif not psutil.pid_exists(request.agent_pid):
             return  # A fork of the agent is holding its socket open.
     _tell(agent, Note("exit", os.waitstatus_to_exitcode(status)))

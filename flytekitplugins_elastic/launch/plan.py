@@ -38,7 +38,7 @@ class NodePlan:
     hang_timeout: float | None = None
     log_ranks: Collection[int] | None = None
     is_program: bool = False
-    """The work replaces its process, and succeeds by exiting with 0."""
+    """The work is a whole program, which succeeds by exiting with 0."""
     grace: float = 15
     """Seconds that workers get after SIGTERM. Kubernetes allows 30, and checkpoints are flushed afterwards."""
     services: Mapping[str, Callable[[Journal], NodeService]] = field(default_factory=dict)

@@ -37,8 +37,8 @@ class Request(Struct, frozen=True):
     agent_pid: int
     rank: int
     host: str
-    signal_group: bool = False
-    """Signals go to the worker's children too, as a shell script needs."""
+    is_program: bool = False
+    """It speaks through its exit status, and signals go to its children too, as a shell script needs."""
 
     # The standard library's JSON, unlike msgspec's, keeps paths and variables that are not UTF-8.
     def encode(self) -> bytes:

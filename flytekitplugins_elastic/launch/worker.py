@@ -13,7 +13,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import msgspec
@@ -41,9 +41,13 @@ def run(request: Request, files: Files, extra: Sequence[int], forked_from_caller
         _adopt(request, files)
         _reseed(keep_chosen_seed=forked_from_caller)
         progress.report_to(progress.Pulse(files.pulse), lambda: tell(Note("progress")))
-        value = transport.load_work(files.work, reimport_main=not forked_from_caller)()
-        if request.rank == 0:
-            transport.dump_result(value, files.result)
+        work = transport.load_work(files.work, reimport_main=not forked_from_caller)
+        if request.is_program:
+            _run_program(work)
+        elif request.rank == 0:
+            transport.dump_result(work(), files.result)
+        else:
+            work()
     except BaseException as error:
         if os.getpid() != pid:  # The user's own fork has unwound to here.
             os._exit(failures.exit_status(error))
@@ -59,6 +63,15 @@ def run(request: Request, files: Files, extra: Sequence[int], forked_from_caller
     tell(Note("finished"))
     time.sleep(LINGER)
     os._exit(0)
+
+
+def _run_program(work: Callable[[], object]) -> None:
+    try:
+        work()
+    except SystemExit as ending:
+        if failures.exit_status(ending):
+            raise
+    threading._shutdown()  # type: ignore[attr-defined]  # Its threads may be doing the real work.
 
 
 def _adopt(request: Request, files: Files) -> None:
@@ -100,6 +113,7 @@ def _clean_up() -> None:
     """What Python does at exit, less the second that it takes to tear torch down."""
     with contextlib.suppress(BaseException):
         threading._shutdown()  # type: ignore[attr-defined]
+    with contextlib.suppress(BaseException):
         atexit._run_exitfuncs()
         # Files that the user left open still hold what was written. Preloaded objects are frozen out of this list.
         for stream in gc.get_objects():

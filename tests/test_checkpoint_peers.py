@@ -1,0 +1,101 @@
+"""Node memory and peers."""
+
+import contextlib
+import socket
+import threading
+
+import pytest
+import torch
+from vaults import Cluster, loaded_steps, save
+
+from flytekitplugins_elastic.checkpoint.channel import Channel
+from flytekitplugins_elastic.checkpoint.messages import Key, ListFiles, Reserve, Reserved, Step, Version
+from flytekitplugins_elastic.checkpoint.shelf import Buffer
+
+
+@pytest.fixture
+def cluster():
+    with Cluster(workers=2) as cluster:
+        yield cluster
+
+
+def test_a_node_holds_replicated_state_once_in_two_reused_buffers(cluster):
+    ranks = cluster.start_round(node := cluster.new_node())
+    for step in range(2):
+        save(ranks, step)
+    buffers = set(node.shelf.living())
+    for step in range(2, 9):
+        save(ranks, step)
+    assert set(node.shelf.living()) == buffers
+    assert len(buffers) == 2
+
+
+def test_a_slow_reader_costs_one_more_buffer_and_keeps_its_step(cluster):
+    ranks = cluster.start_round(node := cluster.new_node())
+    save(ranks, 0)
+    (key,) = node.shelf.parts()
+    with node.shelf.holding(key) as held:
+        for step in range(1, 9):
+            save(ranks, step)
+        assert (held.key, len(node.shelf.living())) == (key, 3)
+
+
+def test_a_save_that_is_cut_short_leaves_the_previous_step(cluster):
+    ranks = cluster.start_round(node := cluster.new_node())
+    for step in (1, 2):
+        save(ranks, step)
+    with contextlib.suppress(KeyboardInterrupt), ranks[0].client.conversation() as vault:
+        vault.ask(Reserve(Key(Step(Version(3, 1), 2, ("state",)), "state"), 4096), Reserved)
+        with open(vault.fds[0], "wb", closefd=False) as memory:
+            memory.write(b"torn" * 100)
+        raise KeyboardInterrupt
+    assert loaded_steps(cluster.start_round(node)) == [2, 2]
+
+
+def test_a_new_and_empty_rank_0_gets_the_newest_step(cluster):
+    behind, ahead = cluster.new_node(), cluster.new_node()
+    ranks = cluster.start_round(behind, ahead)
+    save(ranks, 1)
+    save(ranks[2:], 2, state={"step": 2, "weights": torch.arange(3_000_000)})
+    ranks = cluster.start_round(cluster.new_node(), behind, ahead)
+    assert loaded_steps(ranks) == [2] * 6
+    assert torch.equal(ranks[0].load(None)["weights"], torch.arange(3_000_000))
+
+
+def test_a_step_is_complete_only_with_every_ranks_own_state(cluster):
+    ranks = cluster.start_round(node := cluster.new_node())
+    save(ranks, 1, per_rank=True)
+    for step in range(2, 7):
+        save(ranks[:1], step, per_rank=True)
+    ranks = cluster.start_round(node)
+    assert [rank.load_per_rank() for rank in ranks] == ["1 of rank 0", "1 of rank 1"]
+    assert loaded_steps(ranks) == [1, 1]
+
+
+def test_per_rank_state_outlives_its_node_but_not_its_world_size(cluster):
+    first, lost, last = (cluster.new_node() for _ in range(3))
+    save(cluster.start_round(first, lost, last), 5, per_rank=True)
+    lost.close()
+    ranks = cluster.start_round(first, last, cluster.new_node())
+    assert [rank.load_per_rank() for rank in ranks] == [f"5 of rank {rank}" for rank in range(6)]
+    ranks = cluster.start_round(first)
+    assert (loaded_steps(ranks), ranks[0].load_per_rank()) == ([5, 5], None)
+
+
+def test_only_members_are_answered(cluster):
+    cluster.start_round(node := cluster.new_node())
+    port, token, *_ = node.offer()
+    with contextlib.closing(Channel.open(("127.0.0.1", port), token, 30)) as member:
+        assert member.ask(ListFiles(), dict) == {}
+    with contextlib.closing(Channel.open(("127.0.0.1", port), "0" * 32, 30)) as stranger, pytest.raises(ConnectionError):
+        stranger.ask(ListFiles(), dict)
+
+
+def test_bytes_that_change_on_the_way_are_noticed():
+    (sender, wire_in), (wire_out, receiver) = socket.socketpair(), socket.socketpair()
+    with sender, wire_in, wire_out, receiver:
+        source, target = Buffer().resize(100), Buffer().resize(100)
+        threading.Thread(target=Channel(sender).send_contents, args=(source.fd, 100)).start()
+        wire_out.sendall(b"\x01" + Channel(wire_in).read(116)[1:])
+        with pytest.raises(ConnectionError, match="checksum"):
+            Channel(receiver).receive_contents(target.fd, 100)
