@@ -73,7 +73,9 @@ class FlyteBackend(admin_pb2_grpc.AdminServiceServicer, dataproxy_pb2_grpc.DataP
         job = Job(manifest, folder, self._network, paths, lambda: self.read(f"{name}/outputs/"), self._minio.flyte_env)
         self._running.enter_context(job).start()
         self.jobs[name], self._requests[name] = job, request
-        return execution_pb2.ExecutionCreateResponse(id={"project": request.project, "domain": request.domain, "name": name})
+        return execution_pb2.ExecutionCreateResponse(
+            id={"project": request.project, "domain": request.domain, "name": name}
+        )
 
     def GetExecution(self, request, _):
         job, closure = self.jobs[request.id.name], {"phase": WorkflowExecution.RUNNING}

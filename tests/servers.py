@@ -159,7 +159,9 @@ class Minio(Server):
     def filesystem(self, **options):
         import s3fs
 
-        return s3fs.S3FileSystem(endpoint_url=self.url, key=self.KEY, secret=self.SECRET, use_listings_cache=False, **options)
+        return s3fs.S3FileSystem(
+            endpoint_url=self.url, key=self.KEY, secret=self.SECRET, use_listings_cache=False, **options
+        )
 
     def client(self):
         import botocore.session

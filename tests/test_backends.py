@@ -23,7 +23,9 @@ def count(failures: int) -> list[int]:
 
 
 def with_own_handler(folder):
-    return count.with_config(Elastic(2, max_restarts=1, rdzv_backend="shared-file", rdzv_configs={"folder": str(folder)}))
+    return count.with_config(
+        Elastic(2, max_restarts=1, rdzv_backend="shared-file", rdzv_configs={"folder": str(folder)})
+    )
 
 
 def test_a_users_own_handler_recovers(tmp_path):

@@ -76,7 +76,13 @@ def test_the_output_is_right_and_nothing_is_left(tmp_path, network, backend):
         (tmp_path / f"hold-{step}").touch()  # Only so that the job cannot outrun its faults.
     with contextlib.ExitStack() as stack:
         endpoint = stack.enter_context(Etcd(tmp_path, 3, network.address)).endpoints if backend == "etcd-v3" else None
-        config = Elastic(4, max_restarts=FAULTS, rdzv_configs={"keep_alive_interval": 1}, rdzv_backend=backend, rdzv_endpoint=endpoint)
+        config = Elastic(
+            4,
+            max_restarts=FAULTS,
+            rdzv_configs={"keep_alive_interval": 1},
+            rdzv_backend=backend,
+            rdzv_endpoint=endpoint,
+        )
         job = Job.of_task(learn.with_config(config), {"folder": str(tmp_path), **inputs}, tmp_path / "job", network)
         stack.enter_context(job).restarts_pods = True
         job.start()

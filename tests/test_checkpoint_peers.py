@@ -87,7 +87,10 @@ def test_only_members_are_answered(cluster):
     port, token, *_ = node.offer()
     with contextlib.closing(Channel.open(("127.0.0.1", port), token, 30)) as member:
         assert member.ask(ListFiles(), dict) == {}
-    with contextlib.closing(Channel.open(("127.0.0.1", port), "0" * 32, 30)) as stranger, pytest.raises(ConnectionError):
+    with (
+        contextlib.closing(Channel.open(("127.0.0.1", port), "0" * 32, 30)) as stranger,
+        pytest.raises(ConnectionError),
+    ):
         stranger.ask(ListFiles(), dict)
 
 

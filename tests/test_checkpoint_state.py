@@ -91,7 +91,12 @@ def test_a_wrong_step_is_refused(step):
 
 
 def test_a_state_over_the_memory_limit_is_refused(tmp_path, monkeypatch):
-    files = {"own": "0::/", "memory.max": 2**30, "memory.current": 2**30 - 2**26, "memory.stat": f"inactive_file {2**25}"}
+    files = {
+        "own": "0::/",
+        "memory.max": 2**30,
+        "memory.current": 2**30 - 2**26,
+        "memory.stat": f"inactive_file {2**25}",
+    }
     for name, text in files.items():
         (tmp_path / name).write_text(str(text))
     monkeypatch.setattr(limits, "CGROUPS", tmp_path)

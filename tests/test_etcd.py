@@ -110,7 +110,10 @@ def test_plain_torchrun_trains_and_recovers(tmp_path):
 def test_the_entry_point_costs_other_programs_nothing():
     code = "import sys, torch.distributed.elastic.rendezvous; print(*sys.modules)"
     modules = set(programs.run(sys.executable, "-c", code).split())
-    assert {name for name in modules if name.startswith("flyte")} == {"flytekitplugins_elastic", "flytekitplugins_elastic.torchrun"}
+    assert {name for name in modules if name.startswith("flyte")} == {
+        "flytekitplugins_elastic",
+        "flytekitplugins_elastic.torchrun",
+    }
     assert not modules & {"pyetcd", "grpc"}
 
 
@@ -148,7 +151,9 @@ def test_a_compacted_watch_is_survived(tmp_path, monkeypatch):
 
         def watch_too_late(*args, **kwargs):
             if len(compactions) < 2:
-                revisions = [json.loads(etcd.ctl("put", "other", "1", "-w", "json"))["header"]["revision"] for _ in range(3)]
+                revisions = [
+                    json.loads(etcd.ctl("put", "other", "1", "-w", "json"))["header"]["revision"] for _ in range(3)
+                ]
                 compactions.append(etcd.ctl("compact", str(revisions[-1]), "--physical"))
             return original(*args, **kwargs)
 
@@ -207,7 +212,12 @@ class TestSecured:
     )
     def test_an_error_says_what_is_wrong(self, secured, monkeypatch, mistake, message):
         endpoint, right, other = secured
-        wrong = {"password": {"PASSWORD": "gu3ss"}, "authority": {"CA_CERT": other["CERT"]}, "client": other, "file": {"KEY": "/no"}}
+        wrong = {
+            "password": {"PASSWORD": "gu3ss"},
+            "authority": {"CA_CERT": other["CERT"]},
+            "client": other,
+            "file": {"KEY": "/no"},
+        }
         self.use(monkeypatch, right | wrong.get(mistake, {}))
         with joined(f"127.0.0.1:{unused_port()}" if mistake == "address" else endpoint) as (_, updates):
             outage = updates.get(timeout=60)

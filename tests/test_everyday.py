@@ -45,7 +45,8 @@ def test_a_notebook_with_types_defined_in_cells():
     cells = [
         programs.HEADER + "from dataclasses import dataclass",
         "@dataclass\nclass Point:\n    x: int\ndef invert(x):\n    return 6 // x",
-        "@task(task_config=Elastic(nproc_per_node=2))\ndef move(p: Point) -> Point:\n    print('hello')\n    return Point(invert(p.x))",
+        "@task(task_config=Elastic(nproc_per_node=2))\ndef move(p: Point) -> Point:\n"
+        "    print('hello')\n    return Point(invert(p.x))",
         "assert move(p=Point(2)) == Point(3)",
         "try:\n    move(p=Point(0))\nexcept Exception as error:\n    print(error)",
     ]
@@ -53,7 +54,9 @@ def test_a_notebook_with_types_defined_in_cells():
     printed = []
     try:
         for cell in cells:
-            reply = client.execute_interactive(cell, timeout=120, output_hook=lambda m: printed.append(m["content"].get("text", "")))
+            reply = client.execute_interactive(
+                cell, timeout=120, output_hook=lambda m: printed.append(m["content"].get("text", ""))
+            )
             assert reply["content"]["status"] == "ok", reply["content"]
     finally:
         client.stop_channels()

@@ -51,9 +51,7 @@ class Model:
         elif view.phase is Phase.RUNNING and listed and self.round_id is None:
             self.round_id = view.round_id
             self.post(Status.RUNNING)
-        elif self.standing.status is Status.STORING or (listed and self.round_id is None):
-            self.offer()
-        elif self.round_id and (view.phase is not Phase.RUNNING or view.round_id != self.round_id):
+        elif (view.phase is not Phase.RUNNING or view.round_id != self.round_id) if self.round_id else listed:
             self.offer()
 
 

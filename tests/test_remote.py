@@ -64,7 +64,10 @@ def backend(tmp_path, network):
     programs.write(project / "tools/train.py", source, "")
     programs.write(tmp_path / "data/folder/more.txt", "2", "")
     programs.write(tmp_path / "data/file.txt", "40", "")
-    with Minio(tmp_path, network.address) as minio, contextlib.closing(FlyteBackend(tmp_path, network, minio)) as backend:
+    with (
+        Minio(tmp_path, network.address) as minio,
+        contextlib.closing(FlyteBackend(tmp_path, network, minio)) as backend,
+    ):
         backend.pyflyte = lambda *words: programs.Program("pyflyte", "-c", backend.config, *words, cwd=project)
         yield backend
 

@@ -26,7 +26,12 @@ def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
     flags = "headless disable-gpu no-first-run disable-background-networking disable-component-update disable-sync"
-    for flag in [*flags.split(), "host-resolver-rules=MAP * ~NOTFOUND", "window-size=1200,900", *["no-sandbox"] * (os.geteuid() == 0)]:
+    for flag in [
+        *flags.split(),
+        "host-resolver-rules=MAP * ~NOTFOUND",
+        "window-size=1200,900",
+        *["no-sandbox"] * (os.geteuid() == 0),
+    ]:
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
         yield opened
@@ -57,7 +62,12 @@ def test_a_real_run_in_a_real_browser(browser, tmp_path, monkeypatch, capsys, fa
 
     browser.get((tmp_path / "run.html").as_uri())
     text = browser.find_element(By.TAG_NAME, "body").text
-    for expected in (status, f"rank 1 on node-1 raised ValueError: {MARKUP}", "raise ValueError(MARKUP)", f"last words {MARKUP}"):
+    for expected in (
+        status,
+        f"rank 1 on node-1 raised ValueError: {MARKUP}",
+        "raise ValueError(MARKUP)",
+        f"last words {MARKUP}",
+    ):
         assert expected in text
     assert (browser.title, browser.find_elements(By.CSS_SELECTOR, "img, script, link")) == ("", [])
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
@@ -92,6 +102,8 @@ def test_it_stays_readable_with_200_nodes_and_500_restarts(browser, tmp_path):
     lanes = browser.find_elements(By.CSS_SELECTOR, ".scroll .lane")
     assert (len(lanes), lanes[10].text, lanes[10].size["height"] >= 20) == (200, "worker 10", True)
     assert browser.find_element(By.CSS_SELECTOR, "tr:nth-child(4) td:nth-child(3)").text == "worker 0-1, 3-199"
-    width, window, height = browser.execute_script("const b = document.body; return [b.scrollWidth, innerWidth, b.scrollHeight]")
+    width, window, height = browser.execute_script(
+        "const b = document.body; return [b.scrollWidth, innerWidth, b.scrollHeight]"
+    )
     assert width <= window
     assert height < 1400

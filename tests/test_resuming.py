@@ -1,5 +1,6 @@
 """Training that is disturbed ends where undisturbed training does."""
 
+import itertools
 import json
 import random
 
@@ -25,12 +26,15 @@ def test_killed_workers_and_nodes_leave_the_weights_bit_identical(tmp_path, monk
     chance = random.Random(1)
     for index, step in enumerate(range(4, 46, 7)):
         step += chance.randrange(3)
-        (tmp_path / (f"{step}-{chance.randrange(2, 4)}-node" if index % 2 else f"{step}-{chance.randrange(4)}-worker")).touch()
+        (
+            tmp_path
+            / (f"{step}-{chance.randrange(2, 4)}-node" if index % 2 else f"{step}-{chance.randrange(4)}-worker")
+        ).touch()
     assert json.loads(learn.with_config(config)(folder=str(tmp_path), **inputs)) == expected
     assert not list(tmp_path.glob("*-*-*"))
     steps = [step for step, _ in steps_taken(tmp_path)]
     if not sharded:  # A lost node's shards come from the blob store, which is further behind.
-        assert all(later >= earlier for earlier, later in zip(steps, steps[1:], strict=False)), "more than a step was lost"
+        assert all(later >= earlier for earlier, later in itertools.pairwise(steps)), "more than a step was lost"
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP2"])

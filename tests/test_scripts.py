@@ -34,7 +34,9 @@ def test_workers_see_what_torchrun_gives_them(tmp_path, monkeypatch, launcher):
         return [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
 
     arguments = ["--lr", "0.1", "--device=${local_rank}"]
-    programs.run(sys.executable, "-m", launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", path, *arguments)
+    programs.run(
+        sys.executable, "-m", launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", path, *arguments
+    )
     expected = described()
     ElasticScript("t", script=path, args=arguments, pass_local_rank=launcher.endswith("launch"), task_config=TWO)()
     for ours, theirs in zip(described(), expected, strict=True):
@@ -71,7 +73,16 @@ def test_inputs_arrive_as_typed_and_outputs_are_collected(tmp_path, monkeypatch,
         task_config=TWO,
     )
     words, ranks = task(file="in.txt", text=AWKWARD, sizes=[1, 2])
-    assert json.loads(Path(words).read_text()) == ["contents", AWKWARD, f"--text={AWKWARD}", "1", "2", '{"json": 1}', "{lr}", "5"]
+    assert json.loads(Path(words).read_text()) == [
+        "contents",
+        AWKWARD,
+        f"--text={AWKWARD}",
+        "1",
+        "2",
+        '{"json": 1}',
+        "{lr}",
+        "5",
+    ]
     assert sorted(path.name for path in Path(ranks).iterdir()) == ["0", "1"]
 
 
@@ -111,7 +122,10 @@ def test_a_failed_executable_shows_its_status_and_last_words():
     ("options", "message"),
     [
         ({"script": "nowhere.py"}, "There is no 'nowhere.py'"),
-        ({"executable": "true", "args": ["{inputs.lr}"], "inputs": {"rate": float}}, r"Unknown placeholder \{inputs.lr\}"),
+        (
+            {"executable": "true", "args": ["{inputs.lr}"], "inputs": {"rate": float}},
+            r"Unknown placeholder \{inputs.lr\}",
+        ),
         ({"executable": "true", "args": "--lr 1"}, "use a list"),
         ({"executable": "true", "module": "m"}, "exactly one of"),
         ({"executable": "true", "outputs": {"loss": float}}, "'loss' must be a FlyteFile"),

@@ -38,7 +38,7 @@ class WorkerConnection(_Connection):
         self._round = vault.round
         self._writes, self._loan = (self.enter_context(contextlib.ExitStack()) for _ in range(2))
         self._neighbour: Channel | None = None
-        self.callback(lambda: self._neighbour and self._neighbour.close())
+        self.callback(lambda: self._neighbour.close() if self._neighbour else None)
 
     def handle(self, request: m.WorkerRequest) -> None:
         vault, current, answer = self._vault, self._round, self._channel.answer

@@ -31,7 +31,7 @@ def load_pieces(targets: dict[int, torch.Tensor], shards: Shards, rank: int, sav
     if not fits:
         outlines |= {other: shards.outline(other) for other in range(saved_world_size) if other != rank}
     state = {str(index): target for index, target in targets.items()}
-    dcp.load(state, storage_reader=_Reader(targets, outlines, shards), no_dist=True)  # type: ignore[attr-defined]
+    dcp.load(state, storage_reader=_Reader(targets, outlines, shards), no_dist=True)
 
 
 def _extent(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
@@ -46,7 +46,7 @@ def _saved_extent(piece: dict[str, Any]) -> tuple[list[int], list[int]]:
     return piece["offsets"], piece["tensor"]
 
 
-class _Reader(dcp.StorageReader):  # type: ignore[name-defined,misc]
+class _Reader(dcp.StorageReader):
     def __init__(self, targets: dict[int, torch.Tensor], outlines: dict[int, Any], shards: Shards) -> None:
         self._shards = shards
         self._owners: dict[tuple[str, torch.Size], int] = {}
@@ -63,7 +63,7 @@ class _Reader(dcp.StorageReader):  # type: ignore[name-defined,misc]
             self._tensors[str(index)] = TensorStorageMetadata(TensorProperties(target.dtype), target.shape, chunks)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        return dcp.Metadata(self._tensors)  # type: ignore[attr-defined]
+        return dcp.Metadata(self._tensors)
 
     def read_data(self, plan: Any, planner: Any) -> Future[None]:
         by_owner = defaultdict(list)

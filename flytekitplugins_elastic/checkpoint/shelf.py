@@ -27,8 +27,9 @@ _ids = itertools.count()
 def require_memory(size: int) -> None:
     if size > _GRANULE and size > (free := free_memory()) - HEADROOM:
         raise CheckpointError(
-            f"A checkpoint needs {size / 2**20:,.0f} MiB more memory, and this node has {max(0, free) / 2**20:,.0f} MiB "
-            "left. A node keeps up to three copies of the state: raise the task's memory limit, or save less."
+            f"A checkpoint needs {size / 2**20:,.0f} MiB more memory, and this node has "
+            f"{max(0, free) / 2**20:,.0f} MiB left. A node keeps up to three copies of the state: "
+            "raise the task's memory limit, or save less."
         )
 
 

@@ -102,7 +102,7 @@ class Flat:
             }
         if type(value) in (bytes, bytearray):
             return {MARK: type(value).__name__, "bytes": _bytes_of(np.frombuffer(value, np.uint8))}
-        if isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        if issubclass(type(value), getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
             if any(placement.is_partial() for placement in value.placements):
                 raise _UnsupportedError("a DTensor that is yet to be reduced")
             self.dtensors.append(value)
@@ -143,7 +143,7 @@ def dtype_named(name: str) -> torch.dtype:
 def _bytes_of(array: np.ndarray[Any, Any]) -> torch.Tensor:
     if not array.nbytes:
         return torch.empty(0, dtype=torch.uint8)
-    return torch.from_numpy(np.require(array, requirements="CW").reshape(-1).view(np.uint8))
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8))
 
 
 def _revive(marked: dict[str, Any]) -> Any:

@@ -65,7 +65,9 @@ class Vault:
         self.round_began = threading.Condition()
         self._listener, self._token = listener, secrets.token_hex(16)
         self._store = BlobStore(blob) if blob else None
-        self.uploader = self._store and Uploader(self._store, self.shelf, lambda: self.round and self.round.roster)
+        self.uploader = self._store and Uploader(
+            self._store, self.shelf, lambda: self.round.roster if self.round else None
+        )
         self._servers: list[Server] = []
         self._port = 0
         self._has_linked = False
@@ -75,7 +77,7 @@ class Vault:
         """Without a host it serves no peers."""
         name = f"flyte-elastic-{secrets.token_hex(8)}"
         address = f"@{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
-        local = socket.create_server(address.replace("@", "\0"), family=socket.AF_UNIX, backlog=1024)  # type: ignore[arg-type]
+        local = socket.create_server(address.replace("@", "\0"), family=socket.AF_UNIX, backlog=1024)
         self._servers.append(Server(local, self._token, WorkerRequest, partial(WorkerConnection, self)))
         if bind_host is not None:
             self._port = (remote := listen(bind_host)).getsockname()[1]

@@ -21,7 +21,10 @@ def check(templates: Sequence[str], known: Collection[str]) -> None:
         for match in _PLACEHOLDER.finditer(template):
             if match["name"] and match["name"] not in known:
                 choices = ", ".join(f"{{{name}}}" for name in known) or "none is declared"
-                raise ValueError(f"Unknown placeholder {match[0]} in {template!r} ({choices}). For the text itself, write {{{match[0]}}}.")
+                raise ValueError(
+                    f"Unknown placeholder {match[0]} in {template!r} ({choices}). "
+                    f"For the text itself, write {{{match[0]}}}."
+                )
 
 
 def fill(templates: Sequence[str], values: Values, local_rank: str = "") -> list[str]:

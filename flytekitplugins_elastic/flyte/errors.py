@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import textwrap
+from typing import Any
 
 from flytekit.exceptions.user import FlyteRecoverableException, FlyteUserRuntimeException
 
@@ -55,7 +56,7 @@ def _rebuild(failure: Failure) -> Exception | None:
     """An exception of another node comes as text, and only a type that is already imported is used."""
     if not failure.type_name:
         return None
-    kind = getattr(sys.modules.get(failure.type_module), failure.type_name, None)
+    kind: Any = getattr(sys.modules.get(failure.type_module), failure.type_name, None)
     if not (isinstance(kind, type) and issubclass(kind, Exception)):
         kind = type(failure.type_name, (Exception,), {"__module__": failure.type_module})
     try:

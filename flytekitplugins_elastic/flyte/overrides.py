@@ -60,7 +60,7 @@ class NodeOverrides:
         ctx = FlyteContextManager.current_context()
         if ctx.compilation_state and _is_compiling(ctx):
             node = ctx.compilation_state.nodes[-1]
-            node.with_overrides = partial(_override, node)  # type: ignore[method-assign]
+            node.with_overrides = partial(_override, node)
             if frame := _workflow_frame("compile"):
                 self._nodes.setdefault(id(frame.f_locals["self"]), []).append(node)
             return

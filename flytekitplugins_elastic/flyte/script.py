@@ -94,7 +94,11 @@ def _defining_folder() -> str:
     frame = inspect.currentframe()
     while frame and (frame.f_globals is globals() or frame.f_code.co_name in ("__init__", "__call__")):
         frame = frame.f_back
-    return os.path.dirname(os.path.abspath(frame.f_globals["__file__"])) if frame and "__file__" in frame.f_globals else os.getcwd()
+    return (
+        os.path.dirname(os.path.abspath(frame.f_globals["__file__"]))
+        if frame and "__file__" in frame.f_globals
+        else os.getcwd()
+    )
 
 
 def _locate(script: object, module: str | None, executable: object, folder: str) -> Program:
@@ -124,7 +128,9 @@ def _confirm(program: Program) -> Program:
     if program.form == "module":
         program = Program("module", program.target, (os.getcwd(), *program.search_path))
         if not _is_importable(program.target, [*program.search_path, *sys.path]):
-            raise SetupError(f"module={program.target!r} cannot be found: install it, or put it beside the task's file.")
+            raise SetupError(
+                f"module={program.target!r} cannot be found: install it, or put it beside the task's file."
+            )
     return program
 
 
@@ -138,7 +144,9 @@ def _is_importable(name: str, path: list[str]) -> bool:
 
 
 def _declare(outputs: Mapping[str, type] | Sequence[OutputLocation]) -> list[OutputLocation]:
-    declared = [OutputLocation(n, kind, "") for n, kind in outputs.items()] if isinstance(outputs, Mapping) else list(outputs)
+    declared = (
+        [OutputLocation(n, kind, "") for n, kind in outputs.items()] if isinstance(outputs, Mapping) else list(outputs)
+    )
     for output in declared:
         if not (isinstance(output.var_type, type) and issubclass(output.var_type, FlyteFile | FlyteDirectory)):
             raise ValueError(f"The output {output.var!r} must be a FlyteFile or a FlyteDirectory.")

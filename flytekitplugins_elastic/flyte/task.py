@@ -40,7 +40,7 @@ Self = TypeVar("Self", bound="ElasticTask")
 _pod_run: ContextVar[Run | None] = ContextVar("pod_run", default=None)
 
 
-class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):
+class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  # type: ignore[metaclass]
     """What function tasks and script tasks share."""
 
     config: Elastic

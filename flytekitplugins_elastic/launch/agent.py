@@ -7,6 +7,7 @@ import math
 import queue
 import time
 from collections.abc import Callable
+from typing import Any, cast
 
 from torch.distributed.elastic.agent.server import ElasticAgent, RunResult, WorkerGroup, WorkerSpec, WorkerState
 
@@ -72,7 +73,11 @@ class Agent(ElasticAgent):
     @property
     def speaks_for_the_job(self) -> bool:
         """True of one node at a time, as long as this one hears from the job."""
-        return self.holds_rank_zero and self._outage is None and self._rendezvous.membership.node.id not in self.view.dropped
+        return (
+            self.holds_rank_zero
+            and self._outage is None
+            and self._rendezvous.membership.node.id not in self.view.dropped
+        )
 
     def get_worker_group(self, role: str = ROLE) -> WorkerGroup:
         return self._workers
@@ -163,7 +168,7 @@ class Agent(ElasticAgent):
 
     def _start_workers(self, view: View) -> None:
         assert self.work is not None, "a node offers itself only once it has its work"
-        plan, workers = self._plan, self._workers
+        plan, workers = self._plan, cast(Any, self._workers)  # torch types its fields as None.
         node_rank, store = self._rendezvous.enter(view)
         for name, service in self._services.items():
             nodes = [(m.node.host, m.offer.nproc, m.offer.services[name]) for m in view.members]

@@ -109,12 +109,14 @@ class Group:
             return
         if note.kind == "returned":
             worker.returned_at = time.monotonic()
-        elif note.kind == "finished" or (note.kind == "exit" and worker.returned_at):
-            worker.finished = True
-        elif note.kind == "exit" and note.number == 0 and process.spec.is_program and not self.is_stopped:
+        elif note.kind == "finished" or (note.kind == "exit" and self._is_success(worker, note.number)):
             worker.finished = True
         elif note.failure and not self._is_our_doing(note, note.failure):
             worker.failure = replace(note.failure, output=process.last_output)
+
+    def _is_success(self, worker: _Worker, status: int) -> bool:
+        """Once the function has returned, a crash on the way out loses nothing."""
+        return bool(worker.returned_at) or (worker.process.spec.is_program and status == 0 and not self.is_stopped)
 
     def _is_our_doing(self, note: Note, failure: Failure) -> bool:
         crashed = note.kind == "exit" and note.number < 0 and -note.number not in (signal.SIGTERM, signal.SIGKILL)

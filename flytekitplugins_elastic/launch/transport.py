@@ -112,7 +112,9 @@ def _by_name(obj: Any, main: MainScript | None) -> tuple[str, str | None, str] |
     path = None if is_main else locate(module)
     if not is_main and (path is None or obj.__module__ in cloudpickle.list_registry_pickle_by_value()):
         return None
-    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
     if found is obj:
         return None if path and path.startswith(_INSTALLED) else (obj.__module__, path, name)
     if getattr(found, "task_function", None) is obj:  # A task takes the name of its function.

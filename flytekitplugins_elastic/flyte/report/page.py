@@ -48,7 +48,9 @@ def _figures(timeline: Timeline) -> str:
         "restarts": timeline.restarts,
         "lost to restarts": duration(timeline.time_lost),
     }
-    return f'<div class="figures">{"".join(f"<div><b>{value}</b>{name}</div>" for name, value in figures.items())}</div>'
+    return (
+        f'<div class="figures">{"".join(f"<div><b>{value}</b>{name}</div>" for name, value in figures.items())}</div>'
+    )
 
 
 def _lanes(timeline: Timeline) -> str:
@@ -57,7 +59,9 @@ def _lanes(timeline: Timeline) -> str:
     def column(time: float) -> int:
         return max(0, min(COLUMNS, round((time - timeline.began) / length * COLUMNS)))
 
-    shapes: dict[str, dict[str, list[str]]] = {node: defaultdict(list) for each in timeline.rounds for node in each.nodes}
+    shapes: dict[str, dict[str, list[str]]] = {
+        node: defaultdict(list) for each in timeline.rounds for node in each.nodes
+    }
     for (node, state), runs in _runs(timeline, column).items():
         shapes[node][COLOURS[state]] += [f"M{start} 4H{end}V18H{start}z" for start, end in runs]
     for each in timeline.rounds:
@@ -79,7 +83,8 @@ def _lanes(timeline: Timeline) -> str:
     marks = {**COLOURS, "checkpoint": _CHECKPOINT, "fault": _FAULT}
     key = "".join(f'<i style="background:{colour}"></i>{name}' for name, colour in marks.items())
     return (
-        f'<h2>Timeline</h2><div class="scroll">{rows}</div><div class="lane"><span></span><div class="axis">{ticks}</div>'
+        f'<h2>Timeline</h2><div class="scroll">{rows}</div>'
+        f'<div class="lane"><span></span><div class="axis">{ticks}</div>'
         f'<span></span><div class="key">{key}</div></div>'
     )
 
@@ -115,8 +120,12 @@ def _rounds(timeline: Timeline) -> str:
             f'<td>{escape(why)}</td><td class="tight">{cost}</td></tr>'
         )
 
-    head = "".join(f'<th class="tight">{name}</th>' for name in ("Round", "At", "Members", "Trained", "Stopped by", "Cost"))
-    return f'<h2>Rounds</h2><div class="scroll"><table><tr>{head}</tr>{"".join(map(row, timeline.rounds))}</table></div>'
+    head = "".join(
+        f'<th class="tight">{name}</th>' for name in ("Round", "At", "Members", "Trained", "Stopped by", "Cost")
+    )
+    return (
+        f'<h2>Rounds</h2><div class="scroll"><table><tr>{head}</tr>{"".join(map(row, timeline.rounds))}</table></div>'
+    )
 
 
 def _cause(timeline: Timeline) -> str:

@@ -90,7 +90,8 @@ class Reporter:
         with self._lock:
             try:
                 if is_on_cluster(self._ctx):
-                    return self._upload()
+                    self._upload()
+                    return None
                 page = self._path.with_suffix(".html")
                 page.write_text(f'<!doctype html><meta charset="utf-8">{render(self._timeline())}', encoding="utf-8")
                 return page

@@ -80,7 +80,7 @@ def _rounds(events: Sequence[Event]) -> list[Round]:
     rounds: list[Round] = []
     for event in sorted(events, key=lambda event: event.time):
         if event.kind == "round" and not (rounds and rounds[-1].number == event.round):
-            rounds.append(Round(event.round, event.nodes, *[event.time] * 4))
+            rounds.append(Round(event.round, event.nodes, event.time, event.time, event.time, event.time))
         if not rounds or rounds[-1].number != event.round or rounds[-1].stop:
             continue
         current = rounds[-1]

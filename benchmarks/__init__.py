@@ -1,0 +1,1 @@
+"""Side-by-side measurements. docs/performance.md has the method and the figures."""

@@ -1,0 +1,16 @@
+"""`python -m benchmarks [SUITE...]`, on a machine that is doing nothing else."""
+
+import argparse
+import importlib
+
+SUITES = ("launch", "nodes", "scale", "checkpoints", "goodput", "preload")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+parser.add_argument("--repeats", type=int, default=3)
+options = parser.parse_args()
+if unknown := set(options.suites) - set(SUITES):
+    parser.error(f"there is no suite {unknown.pop()!r}")
+for suite in options.suites or SUITES:
+    print(f"\n## {suite}", flush=True)
+    importlib.import_module(f"benchmarks.{suite}").main(options.repeats)

@@ -1,0 +1,49 @@
+"""The share of three minutes that goes into steps that are kept, with a worker killed every 15 s."""
+
+import contextlib
+import math
+import statistics
+import time
+
+import psutil
+
+from .harness import Job
+
+DURATION, KILL_INTERVAL = 180, 15
+CONFIG = {"nproc_per_node": 4, "max_restarts": 100}
+MODEL = {"width": 1024, "batch": 512}  # 24 MiB with AdamW's state.
+
+
+def goodput(side: str, save_every: int) -> float:
+    with Job(side, CONFIG, save_every=save_every, **MODEL) as job:
+        job.start()
+        began = job.first_step(rank=3)["time"]
+        for due in range(KILL_INTERVAL // 2, DURATION, KILL_INTERVAL):
+            time.sleep(max(0, began + due - time.time()))
+            with contextlib.suppress(psutil.NoSuchProcess):  # One that has yet to take a step is spared.
+                job.worker(3).kill()
+        time.sleep(began + DURATION - time.time())
+        steps = [e for e in job.read() if "step" in e and e["rank"] == 0 and began < e["time"] < began + DURATION]
+    # A step counts once. A worker's first also waits for the others to start, so it counts as a usual one.
+    usual = statistics.median(event["took"] for event in steps)
+    kept = {event["step"]: usual if event["first"] else event["took"] for event in steps}
+    restarts = sum(event["first"] for event in steps)
+    share = sum(kept.values()) / DURATION
+    print(
+        f"{side}: {share:.1%}, saving every {save_every}; "
+        f"{len(kept)} steps of {1000 * usual:.0f} ms, {restarts} restarts"
+    )
+    return share
+
+
+def best_interval() -> int:
+    """Young's formula, from what a step and a `torch.save` take here."""
+    with Job("torchrun", CONFIG, calls=[12], save_every=1, **MODEL) as job:
+        job.start().wait()
+        step, save = (statistics.median(e["took"] for e in job.read() if kind in e) for kind in ("step", "saved"))
+    return max(1, round(math.sqrt(2 * save * KILL_INTERVAL) / step))
+
+
+def main(_: int) -> None:
+    goodput("ours", 1)
+    goodput("incumbent", best_interval())

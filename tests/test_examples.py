@@ -1,0 +1,79 @@
+"""The examples and the code in the docs, run as a reader would run them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import programs
+import pytest
+
+ROOT = Path(__file__).parents[1]
+ACCURATE = r"held-out accuracy: (9[5-9]|100)\."
+EXAMPLES = {
+    "fault_tolerant": rf"(?s)SIGKILL.*resumed after step 150.*node-1 is gone.*resumed after step 30[01].*{ACCURATE}",
+    "existing_script": r"slope: 3\.00",
+    "with_lightning": r"(?s)starting at epoch 0.*starting at epoch 3.*slope: 3\.00",
+    "fsdp": r"(?s)resumed after step 39.*loss: 0\.0",
+    "subgroups": r"sums: \[1, 1, 5, 5\]",
+}
+if os.environ.get("ALL_EXAMPLES"):  # `make examples`. The first downloads a model.
+    EXAMPLES["with_transformers"] = r"(?s)starting at step 0.*starting at step 2.*finished at step 4"
+    EXAMPLES["image_spec"] = "4 workers took part"
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(name, tmp_path):
+    output = programs.run(ROOT / f"examples/{name}.py", cwd=tmp_path)
+    assert re.search(EXAMPLES[name], output), output
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_main_example_runs_when_installed_elsewhere(source, tmp_path):
+    checkout = tmp_path / "checkout"
+    shutil.copytree(
+        ROOT / "flytekitplugins_elastic", checkout / "flytekitplugins_elastic", ignore=shutil.ignore_patterns("*.pyc")
+    )
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE", "examples/workflow.py"):
+        shutil.copy(ROOT / name, checkout)
+    pip = [sys.executable, "-m", "pip", "-q"]
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, checkout], check=True)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        for words in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test"):
+            subprocess.run(["git", *words.split()], cwd=checkout, check=True)
+        package = f"git+{checkout.as_uri()}"
+    subprocess.run(
+        [*pip, "install", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", package], check=True
+    )
+    shutil.move(checkout / "workflow.py", tmp_path)
+    env = {"PYTHONPATH": str(tmp_path / "site")}
+    where = programs.run(
+        sys.executable, "-c", "import flytekitplugins_elastic as p; print(*p.__path__)", env=env, cwd=tmp_path
+    )
+    assert Path(where.strip(), "py.typed").is_relative_to(tmp_path / "site")
+    assert Path(where.strip(), "py.typed").exists()
+    assert re.search(ACCURATE, programs.run("workflow.py", env=env, cwd=tmp_path))
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = {
+    f"{page.stem}-{index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_code_in_the_docs(name, tmp_path):
+    shutil.copytree(ROOT / "examples/scripts", tmp_path / "scripts")
+    programs.run(programs.write(tmp_path / "wf.py", BLOCKS[name], ""), cwd=tmp_path)
+
+
+def test_links_in_the_docs_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
+    assert links
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

@@ -1,0 +1,64 @@
+"""Fails when a private name of flytekit, torch or Python that the plugin leans on changes."""
+
+import atexit
+import threading
+
+import torch
+import torch.distributed as dist
+from flytekit import FlyteDirectory, FlyteFile, task
+from flytekit.bin.entrypoint import setup_execution
+from flytekit.core.node import Node
+
+from flytekitplugins_elastic import Elastic
+from flytekitplugins_elastic.flyte import internals
+from flytekitplugins_elastic.rendezvous.foreign import find_creator
+
+
+def test_the_execution_context(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLYTE_INTERNAL_EXECUTION_ID", "run")
+    with setup_execution(str(tmp_path), checkpoint_path="now", prev_checkpoint="before") as ctx:
+        assert internals.checkpoint_paths(ctx.user_space_params) == ("now", "before")
+        prefix, tags = internals.stats_scope(ctx.user_space_params)
+        assert (prefix.endswith("user_stats"), "api_version" in tags) == (True, True)
+        assert internals.execution_metadata(ctx.file_access)["flyte-execution-name"] == "run"
+
+
+def test_downloaders():
+    for remote in (FlyteFile.from_source("s3://bucket/file"), FlyteDirectory.from_source("s3://bucket/folder")):
+        (downloader,) = filter(internals.is_downloader, vars(remote).values())
+        assert type(downloader)(**vars(downloader)).local_path == remote.path
+
+
+def test_tasks_and_nodes():
+    @task(task_config=Elastic())
+    def original() -> None: ...
+
+    assert "_task_config" in vars(task(original.task_function))
+    assert original.with_config(Elastic(2)).name.startswith(f"{original.name}_")
+    node = Node("n", None, [], [], None)
+    internals.set_entity(node, original)
+    assert node.flyte_entity is original
+
+
+def test_torchs_handler_registry():
+    assert callable(find_creator("etcd-v2"))
+
+
+def test_a_dtensors_extent():
+    @task(task_config=Elastic(nproc_per_node=2))
+    def extents() -> list[list[list[int]]]:
+        from torch.distributed.tensor import Shard, distribute_tensor
+
+        from flytekitplugins_elastic.checkpoint.sharded import _extent
+
+        dist.init_process_group("gloo")
+        tensor, found = distribute_tensor(torch.zeros(2, 5), dist.init_device_mesh("cpu", (2,)), [Shard(1)]), [0, 0]
+        dist.all_gather_object(found, list(_extent(tensor)))
+        return found
+
+    assert extents() == [[[0, 0], [2, 3]], [[0, 3], [2, 2]]]
+
+
+def test_pythons_own_exit_steps():
+    assert all(map(callable, (threading._shutdown, atexit._run_exitfuncs, atexit._clear)))
+    assert threading.current_thread()._daemonic is threading.current_thread().daemon
