@@ -1,6 +1,8 @@
 """Saving and loading, each beside the least that it could cost. The vaults are in processes of their own."""
 
 import contextlib
+import ctypes
+import mmap
 import multiprocessing
 import socket
 import statistics
@@ -48,16 +50,27 @@ class Node:
         self._orders.send((method, arguments))
         return self._orders.recv()
 
-    def enter(self, number: int, *others: "Node") -> Session:
-        self.call("begin_round", number, 0, [("127.0.0.1", 1, node.call("offer")) for node in (self, *others)])
-        return Session(Client(self._address, 0, 0, 1 + len(others)))
+    def offer(self) -> tuple:
+        return "127.0.0.1", 1, self.call("offer")
+
+    def enter(self, number: int, *offers: tuple) -> Session:
+        self.call("begin_round", number, 0, offers)
+        return Session(Client(self._address, 0, 0, len(offers)))
 
     def close(self) -> None:
         self._process.kill()
         self._process.join()
 
 
-def timed(action: Callable[[], object]) -> float:
+def level(size: int) -> None:
+    """Makes new memory cost the same in every measure: never malloc's leftovers, nor pages that a hypervisor took."""
+    ctypes.CDLL(None).malloc_trim(0)
+    mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+
+
+def timed(action: Callable[[], object], new_memory: int = 0) -> float:
+    if new_memory:
+        level(new_memory)
     began = time.perf_counter()
     kept = action()  # Freeing it is no part of the time.
     seconds = time.perf_counter() - began
@@ -83,12 +96,13 @@ def raw_socket(sender: Node, size: int) -> float:
                     view = view[connection.recv_into(view) :]
                 return target
 
-            return timed(receive)
+            return timed(receive, size)
 
 
-def from_peer(holder: Node) -> float:
+def from_peer(holder: Node, size: int) -> float:
     with contextlib.closing(Node()) as empty:
-        return timed(lambda: empty.enter(2, holder).load(None))
+        offers = empty.offer(), holder.offer()
+        return timed(lambda: empty.enter(2, *offers).load(None), 2 * size)
 
 
 def async_save(state: dict) -> float:
@@ -108,7 +122,7 @@ def measure(size: int, count: int, device: str, repeats: int) -> None:
     with contextlib.closing(Node()) as node:
         state = {f"layer.{i}.weight": torch.ones(size // count // 4, device=device) for i in range(count)}
         reused = [torch.zeros(tensor.shape, pin_memory=device == "cuda") for tensor in state.values()]
-        session, steps, shared_before = node.enter(1), iter(range(10**6)), psutil.virtual_memory().shared
+        session, steps, shared_before = node.enter(1, node.offer()), iter(range(10**6)), psutil.virtual_memory().shared
 
         def copy() -> None:
             for target, source in zip(reused, state.values(), strict=True):
@@ -122,11 +136,11 @@ def measure(size: int, count: int, device: str, repeats: int) -> None:
         extra = (psutil.virtual_memory().shared - shared_before) / size
         others = in_turns(repeats, lambda: torch_save(state), lambda: async_save(state))
         load, clone = in_turns(
-            2 * repeats + 1,
-            lambda: timed(lambda: session.load(None)),
-            lambda: timed(lambda: [t.clone() for t in reused]),
+            2 * repeats - 1,
+            lambda: timed(lambda: session.load(None), size),
+            lambda: timed(lambda: [t.clone() for t in reused], size),
         )
-        peer, raw = in_turns(repeats, lambda: from_peer(node), lambda: raw_socket(node, size))
+        peer, raw = in_turns(2 * repeats - 1, lambda: from_peer(node, size), lambda: raw_socket(node, size))
     print(
         f"{size // MIB} MiB in {count} tensors on {device}, using {extra:.2f}x that much memory\n"
         f"  save {1000 * ours:6.1f} ms = {ours / plain:.2f}x a copy into reused memory ({1000 * plain:.1f} ms); "

@@ -21,12 +21,16 @@ STEPS_BETWEEN = 6
 
 
 def kill_worker(job, pod):
-    for process in marked_processes(pod.mark):
-        with contextlib.suppress(psutil.Error):
-            # A worker leads a process group, but not its session.
-            if os.getpgid(process.pid) == process.pid != os.getsid(process.pid):
-                return process.kill()
-    raise AssertionError("no worker is running")
+    def try_to():
+        for process in marked_processes(pod.mark):
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                # A worker leads a process group, but not its session.
+                if os.getpgid(process.pid) == process.pid != os.getsid(process.pid):
+                    process.kill()
+                    return True
+        return False
+
+    wait_for(try_to, "a worker")
 
 
 def kill_pod(job, pod):
@@ -92,6 +96,7 @@ def test_the_output_is_right_and_nothing_is_left(tmp_path, network, backend):
             pod, rounds = job.pods[chance.randrange(4)], started_rounds(job)
             print(f"fault {index + 1} of {FAULTS}: {fault.__name__} at {pod.name}")
             fault(job, pod)
-            wait_for(lambda rounds=rounds: started_rounds(job) > rounds, job.logs)
+            if fault not in (freeze_pod, cut_link):  # A leader that is back in time costs no round.
+                wait_for(lambda rounds=rounds: started_rounds(job) > rounds, job.logs)
             (tmp_path / f"hold-{(index + 1) * STEPS_BETWEEN}").unlink()
         assert json.loads(job.finish().text) == json.loads(expected)

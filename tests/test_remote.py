@@ -63,6 +63,7 @@ def backend(tmp_path, network):
     source = "import sys, shout; open(sys.argv[2], 'w').write(shout.shout(open(sys.argv[1]).read()))"
     programs.write(project / "tools/train.py", source, "")
     programs.write(tmp_path / "data/folder/more.txt", "2", "")
+    programs.write(tmp_path / "data/folder/other.txt", "", "# pyflyte uploads a folder of one file as that file.")
     programs.write(tmp_path / "data/file.txt", "40", "")
     with (
         Minio(tmp_path, network.address) as minio,

@@ -63,6 +63,7 @@ class BlobStore:
     def __init__(self, location: BlobLocation) -> None:
         self._location = location
         self._manifests: dict[str, _Manifest] = {}
+        self._is_linked = False
 
     @property
     def is_retry(self) -> bool:
@@ -71,8 +72,9 @@ class BlobStore:
     def link_previous_attempt(self) -> None:
         """Flyte tells an attempt only of the one before, which may have saved nothing."""
         folder, previous = self._location.folder, self._location.previous
-        if previous and self._names_in(previous):
+        if previous and not self._is_linked and PREVIOUS not in self._names_in(folder) and self._names_in(previous):
             self._write_json(f"{folder}/{PREVIOUS}", _Previous(FORMAT, previous))
+        self._is_linked = True
 
     def has(self, step: Step) -> bool:
         return MANIFEST in self._names_in(self._folder_of(step))

@@ -130,7 +130,7 @@ def _read_header(fd: int) -> tuple[Any, list[_Entry], int]:
 def _view(memory: mmap.mmap, entry: _Entry) -> torch.Tensor:
     dtype, shape, offset = entry
     if not (count := math.prod(shape)):
-        return torch.empty(shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device="cpu")
     flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
     return flat if len(shape) == 1 else flat.view(shape)
 

@@ -50,11 +50,11 @@ class Restore:
         with contextlib.ExitStack() as holds:
             buffer = holds.enter_context(self._shelf.holding(key))
             if buffer is None and key.kind == "shard":
-                buffer = self._bring(key, self._blob_folder)
+                buffer = self._bring(key, self._blob_folder(key))
             elif buffer is None:
                 with self._fetching:
                     if not (buffer := holds.enter_context(self._shelf.holding(key))):
-                        self._bring(key, self._blob_folder)
+                        self._bring(key, self._blob_folder(key))
                         buffer = holds.enter_context(self._shelf.holding(key))
             assert buffer is not None, "the newest part of a slot is never written over"
             yield buffer
@@ -63,17 +63,16 @@ class Restore:
         with self._shelf.holding(key) as buffer:
             if buffer:
                 return layout.read_outline(buffer.fd)
-        if self._store and (folder := self._blob_folder):
+        if self._store and (folder := self._blob_folder(key)):
             return self._store.outline(folder, key)
         for peer in self.roster.holders_of(key):
             with contextlib.suppress(OSError), contextlib.closing(peer.connect()) as channel:
                 return channel.ask(Outline(key), Any)
         raise CheckpointError(_lost(key, "no peer answers"))
 
-    @property
-    def _blob_folder(self) -> str | None:
+    def _blob_folder(self, key: Key) -> str | None:
         resume = self._decision.result() if self._decision.done() else None
-        return resume.blob_folder if resume else None
+        return resume.blob_folder if resume and resume.step == key.step else None
 
     def _bring(self, key: Key, blob_folder: str | None) -> Buffer:
         def writing(size: int) -> AbstractContextManager[Buffer]:

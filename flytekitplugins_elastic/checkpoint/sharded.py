@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -31,7 +32,9 @@ def load_pieces(targets: dict[int, torch.Tensor], shards: Shards, rank: int, sav
     if not fits:
         outlines |= {other: shards.outline(other) for other in range(saved_world_size) if other != rank}
     state = {str(index): target for index, target in targets.items()}
-    dcp.load(state, storage_reader=_Reader(targets, outlines, shards), no_dist=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Each rank loads by itself on purpose.
+        dcp.load(state, storage_reader=_Reader(targets, outlines, shards), no_dist=True)
 
 
 def _extent(tensor: torch.Tensor) -> tuple[list[int], list[int]]:

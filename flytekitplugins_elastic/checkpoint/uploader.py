@@ -40,7 +40,7 @@ class Uploader:
         self._uploaded: Step | None = None
         self._hurry, self._closed = threading.Event(), threading.Event()
         self._is_failing = False
-        start_thread("uploader", self._run)
+        self._thread = start_thread("uploader", self._run)
 
     def flush(self) -> None:
         self._hurry.set()
@@ -54,8 +54,10 @@ class Uploader:
     def close(self) -> None:
         self._closed.set()
         self._hurry.set()
+        self._thread.join(1)  # Python aborts if it exits while a thread returns from torch's native code.
 
     def _run(self) -> None:
+        self._upload()  # Nothing is saved yet, but even an attempt that never trains must point to the one before.
         while not self._closed.wait(self._interval):
             if (roster := self._roster()) and roster.own == 0:
                 self._upload()
@@ -63,6 +65,7 @@ class Uploader:
     def _upload(self) -> None:
         with self._lock:
             try:
+                self._store.link_previous_attempt()
                 self._upload_newest()
                 self._is_failing = False
             except Exception as error:

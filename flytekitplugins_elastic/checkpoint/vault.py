@@ -70,8 +70,6 @@ class Vault:
         )
         self._servers: list[Server] = []
         self._port = 0
-        self._has_linked = False
-        self._linking: threading.Thread | None = None
 
     def open(self, bind_host: str | None) -> Mapping[str, str]:
         """Without a host it serves no peers."""
@@ -94,17 +92,13 @@ class Vault:
             self.round = Round(roster, Restore(roster, self.shelf, self._store))
             self.round_began.notify_all()
         start_thread("catch-up", self._catch_up, self.round)
-        if self._store and self._store.is_retry and node_rank == 0 and not self._has_linked:
-            self._linking = start_thread("link", self._link_attempts, self._store)
 
     def flush(self) -> None:
         """The first node that is still there uploads, and the others keep their parts at hand until it has."""
-        if not self.uploader or not self.round:
+        if not self.uploader:
             return
-        if self._linking:
-            self._linking.join(FLUSH_TIMEOUT)
-        roster = self.round.roster
-        for peer in roster.nodes[: roster.own] if self.shelf.parts() else ():
+        earlier = self.round.roster.nodes[: self.round.roster.own] if self.round and self.shelf.parts() else ()
+        for peer in earlier:
             with contextlib.suppress(OSError, CheckpointError), contextlib.closing(peer.connect(2)) as channel:
                 channel.ask(Flush())  # Answered at once, which a frozen node would not.
                 channel.socket.settimeout(FLUSH_TIMEOUT)
@@ -180,10 +174,3 @@ class Vault:
                     channel = self.replicate(current, key, channel) if key.kind == "rank" else channel
         if channel:
             channel.close()
-
-    def _link_attempts(self, store: BlobStore) -> None:
-        try:
-            store.link_previous_attempt()
-            self._has_linked = True
-        except Exception as error:
-            logger.warning("cannot point this attempt's checkpoints at the last attempt's: %r", error)

@@ -35,10 +35,11 @@ from .storage import Storage
 T = TypeVar("T")
 
 LOOK_INTERVAL = 5.0
-"""How often a pod without workers looks whether the job has ended without it."""
+"""How often a pod that hears nothing looks whether the job has ended without it."""
 RETRY_INTERVAL = 15.0
 """How often a pod that could not start tries again."""
 
+_STORED_ELSEWHERE = "another pod has stored the job's result"
 _RESULT_FILE = re.compile(r"outputs\.pb|error(-\w+)?\.pb")
 
 
@@ -108,7 +109,7 @@ class PodRun(Run):
     def _conclude(self) -> Any:
         self._has_verdict = True
         if not self._agent.is_writer:
-            raise IgnoreOutputs("another pod has stored the job's result")
+            raise IgnoreOutputs(_STORED_ELSEWHERE)
         if self._agent.view.cause:
             raise self._error(self._agent.view.cause)
         return self._result()
@@ -120,7 +121,7 @@ class PodRun(Run):
             _exit("this pod was replaced before it could store the job's result")
         if self._is_stored():  # By a writer that was lost before it could say so.
             self._agent.announce_stored()
-            raise IgnoreOutputs("another pod has stored the job's result")
+            raise IgnoreOutputs(_STORED_ELSEWHERE)
         self._stores = True
         self._reporter.finish()
 
@@ -144,22 +145,28 @@ class PodRun(Run):
                 with contextlib.suppress(Exception):
                     self._mark_started()
                     marked = True
-            if not self._agent.is_working and not self._agent.is_writer and self._is_stored():
+            if self._agent.is_adrift and not self._has_verdict and self._is_stored():
                 return self._agent.dismiss()
-            if leaving.wait(LOOK_INTERVAL if marked or self._agent.view.round else 1):
+            if leaving.wait(LOOK_INTERVAL):
                 return
 
     def _give_up(self, why: str) -> NoReturn:
         """Cut off from a job that has run, this pod may be the only one in trouble. Otherwise one pod says why."""
-        with contextlib.suppress(OSError):
-            if not self._agent.view.round and self._mark_started():
-                raise error_for(Failure("timeout", why, time.time(), recoverable=True))
+        if self._is_stored():
+            raise IgnoreOutputs(_STORED_ELSEWHERE)
+        is_first = False
+        with contextlib.suppress(Exception):
+            is_first = not self._agent.view.round and self._mark_started()
+        if is_first:
+            raise error_for(Failure("timeout", why, time.time(), recoverable=True))
         _exit(why)
 
     def _mark_started(self) -> bool:
         """Tells whether this pod was the first."""
         marker = f"{self._storage.raw_output_prefix}{self._plans[0].join.job_id}.started"
         filesystem = self._storage.filesystem(marker)
+        if filesystem.exists(marker):  # Not every store honours "x".
+            return False
         try:
             with filesystem.open(marker, "xb") as file:
                 file.write(self._plans[0].join.name.encode())

@@ -103,7 +103,7 @@ class Run:
         self._reporter.publish_while(lambda: self._agent.speaks_for_the_job)
         self._cleanup.callback(self._reporter.close)
         join = self._plans[0].join
-        if self._placement.is_local and join.nodes.max > (join.expected_nodes or 0):
+        if self._placement.is_local and join.nodes.max > 1 and join.backend != "static":
             logger.info("to add a node, run: %s", join_command(join))
 
     def _complete(self, plan: NodePlan) -> NodePlan:

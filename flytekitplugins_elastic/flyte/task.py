@@ -113,13 +113,13 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         def train(run: Run) -> Any:
             return run.train(Call(*prepare(), WorkerContext.capture(ctx)))
 
-        if joined := _pod_run.get():
-            return train(joined)
-        with (PodRun if self._is_pod_of_a_job(ctx) else Run)(self._facts(ctx), ctx) as run:
-            try:
+        try:
+            if joined := _pod_run.get():
+                return train(joined)
+            with (PodRun if self._is_pod_of_a_job(ctx) else Run)(self._facts(ctx), ctx) as run:
                 return run.dispatch(partial(train, run))
-            except (WorkerFailedError, SetupError) as error:
-                raise error.with_traceback(None)  # noqa: B904 - Our frames would only bury the user's.
+        except (WorkerFailedError, SetupError) as error:
+            raise error.with_traceback(None)  # noqa: B904 - Our frames would only bury the user's.
 
     def _is_pod_of_a_job(self, ctx: FlyteContext) -> bool:
         return is_on_cluster(ctx) and template.task_type(self._facts(ctx).config) == "pytorch"

@@ -47,14 +47,15 @@ class Agent(ElasticAgent):
         self._reminded: tuple[str, float] = ("", 0.0)
         self._dismissed = self._flushed = False
         self.has_offered = False
-        self._rendezvous = Rendezvous(open_membership(plan.join, plan.handler_creator), self._inbox.put)
-        self._workers = WorkerGroup(
-            WorkerSpec(ROLE, plan.nproc, self._rendezvous, entrypoint="task", max_restarts=plan.join.max_restarts)
-        )
+        membership = open_membership(plan.join, plan.handler_creator)
         self._services = {name: create(journal) for name, create in plan.services.items()}
         self._env = dict(plan.env)
         for service in self._services.values():
-            self._env.update(service.open(self._rendezvous.membership.bind_host))
+            self._env.update(service.open(membership.bind_host))
+        self._rendezvous = Rendezvous(membership, self._inbox.put)
+        self._workers = WorkerGroup(
+            WorkerSpec(ROLE, plan.nproc, self._rendezvous, entrypoint="task", max_restarts=plan.join.max_restarts)
+        )
 
     @property
     def is_writer(self) -> bool:
@@ -63,8 +64,13 @@ class Agent(ElasticAgent):
         return ending and self.view.writer == self._rendezvous.membership.node.id and not self._dismissed
 
     @property
-    def is_working(self) -> bool:
+    def _is_working(self) -> bool:
         return self._group is not None and not self._group.is_stopped and not self._group.is_done
+
+    @property
+    def is_adrift(self) -> bool:
+        """Whether the job could have ended without this node being told."""
+        return self._outage is not None or self.view.phase is Phase.GATHERING
 
     @property
     def holds_rank_zero(self) -> bool:
@@ -214,7 +220,7 @@ class Agent(ElasticAgent):
 
     def _mind_waiting(self) -> float:
         """Says what a long wait is for, and ends one that is hopeless."""
-        training_on = self.is_working and self._rendezvous.membership.outage_spares_workers
+        training_on = self._is_working and self._rendezvous.membership.outage_spares_workers
         if self._outage and not training_on and (why := self._rendezvous.hopeless_outage()):
             raise Unreachable(why)
         why = self._waiting_for()
@@ -229,7 +235,7 @@ class Agent(ElasticAgent):
     def _waiting_for(self) -> str:
         if self._outage:
             return self._outage.why
-        if self.view.phase is Phase.RUNNING and not self.is_working:
+        if self.view.phase is Phase.RUNNING and not self._is_working:
             spare = self._group is None or self._group.is_stopped
             return "standing by for a place in the job" if spare else "other nodes are still working"
         if self.view.phase.is_ending and not self.is_writer:

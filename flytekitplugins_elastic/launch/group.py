@@ -81,8 +81,8 @@ class Group:
         self._stopped_at = self._stopped_at or time.time()
         processes = [worker.process for worker in self._workers.values()]
         try:
-            for process in processes:
-                process.send_signal(signal.SIGTERM)
+            for worker in self._workers.values():
+                worker.process.send_signal(signal.SIGKILL if worker.finished else signal.SIGTERM)
             _wait_for(processes, grace)
         finally:
             for process in processes:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from ..log import logger
+from ..rendezvous.causes import name_ranks
 from ..rendezvous.messages import Failure, Message, Phase, View
 
 CHECKPOINT_MARKS = 100
@@ -84,6 +85,10 @@ class Journal:
         event = Event("stop", stopped_at, f"round {before.round} stopped: {reason}", before.round, failure=view.cause)
         # The job's last failure is raised, and logging it too would print it twice.
         self._record(event, logging.DEBUG if view.phase.is_ending else logging.INFO)
+        if view.cause and not view.phase.is_ending:
+            details = [view.cause.trace, *(f"{name_ranks(s.ranks)}:\n{s.text}" for s in view.cause.stacks)]
+            if any(details):
+                logger.info("%s", "\n".join(filter(None, details)))
 
     def _record_last_save(self) -> None:
         if self._unrecorded_save:

@@ -47,15 +47,13 @@ class _AgentMain:
 
 class SimulatedNode:
     def __init__(self, plan: NodePlan, starter: Starter, work: int) -> None:
-        self._name, self._starter = plan.join.name, starter
-        self._spec = ProcessSpec(
-            transport.dump_work(_AgentMain(plan)), plan.env, prefix="", extra_fds=(work, *starter.shared_fds)
-        )
+        self._plan, self._starter, self._work = plan, starter, work
+        self._name, self._main = plan.join.name, transport.dump_work(_AgentMain(plan))
         self._lock = threading.Lock()
         self._restarts = 0
         self._is_over = False
         with self._lock:
-            self._process = Process(starter, self._spec, self._on_note)
+            self._process = self._start()
 
     def send_signal(self, number: int) -> None:
         with self._lock:
@@ -73,7 +71,12 @@ class SimulatedNode:
         finally:
             self._process.close()
             self.wait(KILL_TIMEOUT)
-            os.close(self._spec.work)
+            os.close(self._main)
+
+    def _start(self) -> Process:
+        self._starter.wait_until_ready()
+        spec = ProcessSpec(self._main, self._plan.env, prefix="", extra_fds=(self._work, *self._starter.shared_fds))
+        return Process(self._starter, spec, self._on_note)
 
     def _on_note(self, process: Process, note: Note) -> None:
         with self._lock:
@@ -86,4 +89,4 @@ class SimulatedNode:
                 logger.info("%s ended: starting it again, as Kubernetes would", self._name)
                 self._restarts += 1
                 process.close()
-                self._process = Process(self._starter, self._spec, self._on_note)
+                self._process = self._start()

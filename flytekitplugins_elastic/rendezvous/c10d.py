@@ -116,6 +116,7 @@ class _Link:
         self.mailbox = f"{job_id}/views/{uuid.uuid4().hex}"
         self.has_news = threading.Event()
         self.opened = threading.Event()
+        """Set by the first view, which the leader sends once it has reached this node's beacon."""
         self.ended = threading.Event()
         self.trouble = ""
 
@@ -168,7 +169,7 @@ class C10dMembership(Membership):
             else:
                 talker = start_thread("c10d-link", self._talk, link)
                 if not link.opened.wait(self.timeouts.read):
-                    link.end("it does not answer")
+                    link.end("it does not answer, or its node cannot connect back to this one")
                 link.ended.wait()
                 if not link.trouble:
                     talker.join(self.timeouts.heartbeat)
@@ -193,7 +194,8 @@ class C10dMembership(Membership):
         try:
             address = self._find_store()
             store = _client(address, self._endpoint.port, self.timeouts.read)
-            self._await_host_key(store)
+            self.operations += 2
+            store.wait([_HOST_KEY], timedelta(seconds=self.timeouts.read))
             host = msgspec.json.decode(store.get(_HOST_KEY), type=_Host)
             if host.job_id != self.spec.job_id:
                 return link.end("it belongs to another job or attempt")
@@ -201,7 +203,6 @@ class C10dMembership(Membership):
                 "c10d-views", self._read, link, _client(address, self._endpoint.port, self.timeouts.read)
             )
             watch = self._liveness.watch(host.node, lambda: link.end(f"{host.node.name} is gone"))
-            link.opened.set()
             try:
                 self._write(link, store)
             finally:
@@ -209,10 +210,6 @@ class C10dMembership(Membership):
             reader.join(self.timeouts.heartbeat)
         except (OSError, RuntimeError, msgspec.DecodeError) as error:
             link.end(getattr(error, "strerror", None) or str(error).partition("\n")[0])
-
-    def _await_host_key(self, store: Any) -> None:
-        self.operations += 2
-        store.wait([_HOST_KEY], timedelta(seconds=self.timeouts.read))
 
     def _find_store(self) -> str:
         """Resolves and tries the address first, since torch would retry for long and loudly."""
@@ -242,6 +239,7 @@ class C10dMembership(Membership):
             while (data := _pop(store, link.mailbox)) != _GOODBYE and not link.ended.is_set():
                 self.operations += 1
                 view = msgspec.json.decode(data, type=View)
+                link.opened.set()
                 self._job_is_over = view.phase is Phase.CLOSED
                 self._deliver(view)
             link.end()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import socket
 import ssl
 from collections.abc import Callable, Iterator, Mapping
@@ -171,14 +172,14 @@ class Connection:
                 if credentials.cert:
                     context.load_cert_chain(credentials.cert, credentials.key)
                 with context.wrap_socket(connection, server_hostname=endpoint.host) as secured:
-                    secured.sendall(b"GET /version HTTP/1.0\r\n\r\n")
-                    secured.recv(1)  # TLS 1.3 refuses a client only after the handshake.
+                    with contextlib.suppress(TimeoutError):
+                        secured.recv(1)  # TLS 1.3 refuses a client only after the handshake.
         except ssl.SSLCertVerificationError as error:
             why = f"the certificate of etcd at {endpoint} is not trusted ({error.verify_message})"
             return EtcdError(f"{why}: check FLYTE_ELASTIC_ETCD_CA_CERT and the address", hopeless=True)
         except ssl.SSLError as error:
-            if any(sign in str(error.reason) for sign in ("CERTIFICATE", "UNKNOWN_CA", "KEY_VALUES")):
-                why = f"etcd at {endpoint} refused this client's certificate ({error.reason})"
+            if re.search("CERTIFICATE|UNKNOWN_CA|KEY_VALUES", str(error)):
+                why = f"etcd at {endpoint} refused this client's certificate"
                 return EtcdError(f"{why}: check FLYTE_ELASTIC_ETCD_CERT and _KEY", hopeless=True)
             return EtcdError(f"no TLS with etcd at {endpoint} ({error.reason}): check the address and the certificates")
         except OSError as error:
