@@ -39,7 +39,7 @@ def goodput(side: str, save_every: int) -> float:
 def best_interval() -> int:
     """Young's formula, from what a step and a `torch.save` take here."""
     with Job("torchrun", CONFIG, calls=[12], save_every=1, **MODEL) as job:
-        job.start().wait()
+        job.start().wait(120)
         step, save = (statistics.median(e["took"] for e in job.read() if kind in e) for kind in ("step", "saved"))
     return max(1, round(math.sqrt(2 * save * KILL_INTERVAL) / step))
 

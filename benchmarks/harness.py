@@ -92,14 +92,14 @@ def tree(root: psutil.Process) -> list[psutil.Process]:
         return []
 
 
-def kill_all(processes: Iterable[psutil.Process]) -> None:
+def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(signal.SIGKILL)
+            process.send_signal(number)
 
 
 def kill_tree(root: psutil.Popen) -> None:
-    kill_all(tree(root))
+    signal_all(tree(root), signal.SIGKILL)
     root.wait()
 
 

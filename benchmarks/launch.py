@@ -12,13 +12,13 @@ FOUR = {"nproc_per_node": 4}
 def whole_program(side: str) -> dict[str, float]:
     with Job(side, FOUR, calls=[1]) as job:
         began = time.time()
-        assert job.start().wait() == 0
+        assert job.start().wait(120) == 0
         return {"whole python wf.py, one step": time.time() - began}
 
 
 def second_call(side: str) -> dict[str, float]:
     with Job(side, FOUR, calls=[1, 1]) as job:
-        assert job.start().wait() == 0
+        assert job.start().wait(120) == 0
         return {"a second task, call to return": job.read()[-1]["call_took"]}
 
 
@@ -38,7 +38,7 @@ def memory(side: str) -> dict[str, float]:
 
 def step_time(side: str) -> float:
     with Job(side, FOUR, calls=[600]) as job:
-        assert job.start().wait() == 0
+        assert job.start().wait(120) == 0
         times = [event["time"] for event in job.read() if event.get("step", 0) >= 100]
         return 1000 * (times[-1] - times[0]) / (len(times) - 1)
 

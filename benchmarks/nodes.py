@@ -1,13 +1,14 @@
 """Three agents of one worker each, of which the job needs two."""
 
 import contextlib
+import signal
 import time
 from functools import partial
 
 from tests.servers import unused_port
 
 from .etcd import etcd_endpoints
-from .harness import Job, compare, kill_all, medians, tree
+from .harness import Job, compare, medians, signal_all, tree
 
 
 def faults(side: str) -> dict[str, float]:
@@ -28,17 +29,21 @@ def faults(side: str) -> dict[str, float]:
         def rejoin():
             began, agent = time.time(), job.start(**env)
             resumed = job.first_step(began, size=3)["time"]
-            return agent, resumed - max(e["time"] for e in job.events if e.get("size") == 2)
+            return agent, resumed - max(e["time"] for e in job.events if e.get("size") == 2 and e["time"] < resumed)
 
         (worker,) = (job.worker(rank) for rank in range(3) if job.worker(rank) in tree(last))
         results = {"worker killed on another node": job.recovery(worker.kill, size=3)}
-        results["pod killed"] = job.recovery(partial(kill_all, tree(last)), size=2)
+        results["pod killed"] = job.recovery(partial(signal_all, tree(last), signal.SIGKILL), size=2)
         last, results["pod joins: the pause in training"] = rejoin()
         if launcher == "ours":
             results["pod gets SIGTERM"] = job.recovery(last.terminate, size=2)
+            last, _ = rejoin()
+            results["pod freezes"] = job.recovery(partial(signal_all, tree(last), signal.SIGSTOP), size=2)
         if side == "ours on etcd":
             rejoin()
-            results["the leading pod is killed"] = job.recovery(partial(kill_all, tree(first)), size=2)
+            results["the leading pod is killed"] = job.recovery(
+                partial(signal_all, tree(first), signal.SIGKILL), size=2
+            )
         return results
 
 

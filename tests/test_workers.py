@@ -19,7 +19,7 @@ import torch.distributed as dist
 from flytekit import Artifact, Deck, FlyteDirectory, FlyteFile, Resources, Secret, StructuredDataset, task, workflow
 from flytekit.core.context_manager import FlyteContextManager
 
-from flytekitplugins_elastic import Elastic
+from flytekitplugins_elastic import Elastic, heartbeat
 from flytekitplugins_elastic.flyte import placement
 from flytekitplugins_elastic.launch.failures import SetupError
 
@@ -217,6 +217,18 @@ def test_a_result_over_two_gigabytes():
 
     tensor = large.execute()
     assert (len(tensor), tensor[-1]) == (2**31 + 8, 7)
+
+
+def test_destroying_the_process_group_right_after_a_step_does_not_deadlock():
+    @task(task_config=Elastic(nproc_per_node=4, hang_timeout=30))
+    def step():
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(32, 32))
+        heartbeat()
+        model(torch.ones(32)).sum().backward()
+        dist.destroy_process_group()
+
+    assert [step() for _ in range(10)] == [None] * 10
 
 
 def test_a_file_left_open_and_exit_handlers_are_finished(tmp_path):

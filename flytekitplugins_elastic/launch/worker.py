@@ -42,6 +42,7 @@ def run(request: Request, files: Files, extra: Sequence[int], forked_from_caller
         _reseed(keep_chosen_seed=forked_from_caller)
         progress.report_to(progress.Pulse(files.pulse), lambda: tell(Note("progress")))
         work = transport.load_work(files.work, reimport_main=not forked_from_caller)
+        _keep_process_groups_of_ddp()
         if request.is_program:
             _run_program(work)
         elif request.rank == 0:
@@ -107,6 +108,23 @@ def _reseed(keep_chosen_seed: bool) -> None:
             torch.default_generator.seed()
         if keep_chosen_seed and os.environ.get("OMP_NUM_THREADS", "").isdecimal():
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+
+def _keep_process_groups_of_ddp() -> None:
+    """Avoids a deadlock in torch that ends many a function with `destroy_process_group()`.
+
+    DDP then holds the group's last reference. Freeing it joins gloo's threads with the GIL held,
+    while one of them may still need the GIL to free the last gradient.
+    """
+    import torch
+
+    kept = set()
+
+    def keep(parent: torch.nn.Module, *_: object) -> None:
+        if isinstance(parent, torch.nn.parallel.DistributedDataParallel):
+            kept.add(vars(parent).get("process_group"))
+
+    torch.nn.modules.module.register_module_module_registration_hook(keep)
 
 
 def _clean_up() -> None:

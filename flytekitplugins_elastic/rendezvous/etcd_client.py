@@ -171,9 +171,9 @@ class Connection:
                 context = ssl.create_default_context(cafile=credentials.ca_cert)
                 if credentials.cert:
                     context.load_cert_chain(credentials.cert, credentials.key)
-                with context.wrap_socket(connection, server_hostname=endpoint.host) as secured:
-                    with contextlib.suppress(TimeoutError):
-                        secured.recv(1)  # TLS 1.3 refuses a client only after the handshake.
+                secured = context.wrap_socket(connection, server_hostname=endpoint.host)
+                with secured, contextlib.suppress(TimeoutError):
+                    secured.recv(1)  # TLS 1.3 refuses a client only after the handshake.
         except ssl.SSLCertVerificationError as error:
             why = f"the certificate of etcd at {endpoint} is not trusted ({error.verify_message})"
             return EtcdError(f"{why}: check FLYTE_ELASTIC_ETCD_CA_CERT and the address", hopeless=True)
