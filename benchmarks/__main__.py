@@ -1,7 +1,8 @@
 """`python -m benchmarks [SUITE...]`, on a machine that is doing nothing else."""
 
 import argparse
-import importlib
+import subprocess
+import sys
 
 SUITES = ("launch", "nodes", "scale", "checkpoints", "goodput", "preload")
 
@@ -13,4 +14,5 @@ if unknown := set(options.suites) - set(SUITES):
     parser.error(f"there is no suite {unknown.pop()!r}")
 for suite in options.suites or SUITES:
     print(f"\n## {suite}", flush=True)
-    importlib.import_module(f"benchmarks.{suite}").main(options.repeats)
+    # Each in a new process, since some fork and others start threads.
+    subprocess.run([sys.executable, "-c", f"import benchmarks.{suite} as s; s.main({options.repeats})"], check=True)

@@ -1,98 +1,104 @@
-"""What a round costs with many agents. They have no workers, and share this one process."""
+"""What a round costs with many agents. They have no workers. The leader has a process, and the rest share a few."""
 
-import contextlib
+import multiprocessing
+import queue
 import resource
 import statistics
-import threading
 import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 
 import msgspec
+from tests.servers import unused_port
 
 from flytekitplugins_elastic.config import NodeRange
 from flytekitplugins_elastic.rendezvous.backends import open_membership
 from flytekitplugins_elastic.rendezvous.handler import Rendezvous
-from flytekitplugins_elastic.rendezvous.membership import JoinSpec, Outage
+from flytekitplugins_elastic.rendezvous.membership import JoinSpec
 from flytekitplugins_elastic.rendezvous.messages import View
-from tests.servers import unused_port
+from flytekitplugins_elastic.system import start_thread
 
 from .etcd import etcd_endpoints
 
 IDLE_SECONDS = 4
+AGENTS_PER_PROCESS = 8  # Many more gRPC channels in one process spend their time on its locks.
+# So many starting at once on two cores need more patience than each on a machine of its own.
+PATIENT = {"heartbeat_timeout": 20, "read_timeout": 60, "keep_alive_max_attempt": 30}
 
 
-class Crowd:
-    def __init__(self, size: int, backend: str, endpoint: str) -> None:
-        self.size, self.view = size, View()
-        self._entered: Counter[int] = Counter()
-        self._changed = threading.Condition()
-        self.nodes: dict[int, Rendezvous] = {}
-        for number in range(size):
-            # All of them starting at once on two cores needs more patience than one on its own machine.
-            configs = {"heartbeat_timeout": 20, "read_timeout": 60, "keep_alive_max_attempt": 30}
-            spec = JoinSpec(
-                f"job-{size}",
-                NodeRange(size, size),
-                f"worker-{number}",
-                number,
-                backend,
-                endpoint,
-                configs,
-                hosts_store=number == 0,
-            )
-            self.nodes[number] = Rendezvous(open_membership(spec), lambda update, n=number: self._follow(n, update))
-            self.nodes[number].offer()
-
-    def _follow(self, number: int, update: View | Outage) -> None:
-        if isinstance(update, Outage) or (node := self.nodes.get(number)) is None:
-            return
-        if node.is_invited(update):
-            node.enter(update)
-            with self._changed:
-                self.view = update
-                self._entered[update.round] += 1
-                self._changed.notify_all()
-        elif node.is_spent(update):
+def follow(node: Rendezvous, updates: queue.SimpleQueue, entered: queue.SimpleQueue) -> None:
+    node.offer()
+    while True:
+        view = updates.get()
+        if isinstance(view, View) and node.is_invited(view):
+            node.enter(view)
+            entered.put((time.monotonic(), view))
+        elif isinstance(view, View) and node.is_spent(view):
             node.offer()
 
-    def await_round(self, after: int) -> None:
-        with self._changed:
-            assert self._changed.wait_for(
-                lambda: any(n > after and c == self.size for n, c in self._entered.items()), 300
-            )
 
-    def operations(self) -> float:
-        return sum(node.membership.operations for node in self.nodes.values()) / self.size
+def run_agents(orders: Connection, numbers: range, size: int, backend: str, endpoint: str) -> None:
+    nodes, entered = [], queue.SimpleQueue()
+    for n in numbers:
+        spec = JoinSpec(
+            f"job-{size}", NodeRange(size, size), f"worker-{n}", n, backend, endpoint, PATIENT, hosts_store=n == 0
+        )
+        updates = queue.SimpleQueue()
+        nodes.append(Rendezvous(open_membership(spec), updates.put))
+        start_thread("agent", follow, nodes[-1], updates, entered)
+    while order := orders.recv():
+        if order == "count":
+            orders.send(sum(node.membership.operations for node in nodes))
+        elif order == "restart":
+            orders.send(nodes[0].offer())
+        else:
+            entries = [entered.get(timeout=120) for _ in nodes]
+            orders.send((max(when for when, _ in entries), len(msgspec.json.encode(entries[0][1]))))
 
-    def close(self) -> None:
-        first, *others = self.nodes.values()
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(Rendezvous.close, others))
-        first.close()
+
+class Host:
+    def __init__(self, *arguments: object) -> None:
+        self.orders, theirs = multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("fork").Process(
+            target=run_agents, args=(theirs, *arguments), daemon=True
+        )
+        self.process.start()
+
+    def ask(self, order: str):
+        self.orders.send(order)
+        return self.orders.recv()
 
 
 def measure(size: int, backend: str, endpoint: str, repeats: int) -> None:
-    times, operations = [], []
-    with contextlib.closing(Crowd(size, backend, endpoint)) as crowd:
-        crowd.await_round(0)
-        for _ in range(repeats):
-            time.sleep(1)
-            before, last_round, began = crowd.operations(), crowd.view.round, time.perf_counter()
-            crowd.nodes[size - 1].offer()
-            crowd.await_round(last_round)
-            times.append(time.perf_counter() - began)
-            time.sleep(0.5)
-            operations.append(crowd.operations() - before)
-        before = crowd.operations()
-        time.sleep(IDLE_SECONDS)
-        print(
-            f"{backend:<8}{size:>4} agents: a round {1000 * statistics.median(times):6.0f} ms, "
-            f"{statistics.median(operations):.1f} operations a node; "
-            f"idle {(crowd.operations() - before) / IDLE_SECONDS:.2f} "
-            f"a second; view {len(msgspec.json.encode(crowd.view)) / 1024:.1f} KiB",
-            flush=True,
-        )
+    hosts = [Host(range(1), size, backend, endpoint)]
+    while not hosts[0].ask("count"):  # The first to reach the store leads.
+        time.sleep(0.1)
+    hosts += [
+        Host(range(1, size)[first : first + AGENTS_PER_PROCESS], size, backend, endpoint)
+        for first in range(0, size - 1, AGENTS_PER_PROCESS)
+    ]
+
+    def operations() -> float:
+        time.sleep(0.5)
+        return sum(host.ask("count") for host in hosts) / size
+
+    _, view_size = max(host.ask("await round") for host in hosts)
+    times, counts = [], []
+    for _ in range(repeats):
+        before, began = operations(), time.monotonic()
+        hosts[-1].ask("restart")
+        times.append(max(host.ask("await round") for host in hosts)[0] - began)
+        counts.append(operations() - before)
+    before = operations()
+    time.sleep(IDLE_SECONDS - 0.5)
+    print(
+        f"{backend:<8}{size:>4} agents: a round {1000 * statistics.median(times):6.0f} ms, "
+        f"{statistics.median(counts):.1f} operations a node; "
+        f"idle {(operations() - before) / IDLE_SECONDS:.2f} a second; view {view_size / 1024:.1f} KiB",
+        flush=True,
+    )
+    for host in reversed(hosts):
+        host.process.kill()
+        host.process.join()
 
 
 def main(repeats: int) -> None:
