@@ -123,14 +123,14 @@ def test_a_silent_pod_is_left_behind_and_rejoins(stage):
 
 
 def test_too_few_pods_wait_and_then_fail_recoverably(stage):
-    show, job = stage(2, rdzv={"join_timeout": 40})
+    show, job = stage(2, rdzv={"join_timeout": 20})
     job.start()
     show.next_round()
     job.pods[1].kill()
     job.pods[0].wait_for_line("1 of at least 2 nodes are ready; missing: worker-1")
     verdict = job.finish()
     assert verdict.recoverable
-    assert "join_timeout=40 s" in verdict.error.message
+    assert "join_timeout=20 s" in verdict.error.message
     assert "worker-1" in verdict.error.message
 
 

@@ -174,5 +174,16 @@ class Job(RuleBasedStateMachine):
         assert self.state.view.cause is None or self.state.view.restarts == RULES.max_restarts
 
 
+def test_nodes_that_are_still_importing_are_not_timed_out_with_the_absent():
+    rules = msgspec.structs.replace(RULES, join_timeout=5)
+
+    def phase_after_a_minute(present):
+        reports = tuple(Report(Node(str(n), f"worker-{n}", n), Standing(Status.PREPARING)) for n in range(present))
+        state, _ = machine.step(rules, machine.begin(rules, "0"), machine.Event(0, reports))
+        return machine.step(rules, state, machine.Event(60))[0].view.phase
+
+    assert [phase_after_a_minute(1), phase_after_a_minute(2)] == [Phase.CLOSING, Phase.GATHERING]
+
+
 TestJob = Job.TestCase
 TestJob.settings = settings(max_examples=250, stateful_step_count=60, deadline=None, derandomize=True, database=None)

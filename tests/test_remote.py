@@ -6,7 +6,7 @@ import json
 import programs
 import pytest
 from flyte_backend import FlyteBackend
-from servers import Minio
+from servers import Minio, wait_for
 
 PROJECT = """
     from pathlib import Path
@@ -89,8 +89,6 @@ def test_two_nodes_train_on_inputs_in_s3(backend):
 
 
 def test_sigterm_passes_through_and_an_error_reaches_the_user(backend):
-    from servers import wait_for
-
     with run_remote(backend, "fail") as pyflyte:
         job = wait_for(lambda: backend.jobs.get("run"), "the execution")
         job.pods[1].wait_for_line("waiting for company")

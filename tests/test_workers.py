@@ -17,7 +17,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from flytekit import Artifact, Deck, FlyteDirectory, FlyteFile, Resources, Secret, StructuredDataset, task, workflow
-from flytekit.core.context_manager import FlyteContextManager
+from flytekit.core.context_manager import FlyteContextManager, OutputMetadataTracker
+from servers import wait_for
 
 from flytekitplugins_elastic import Elastic, heartbeat
 from flytekitplugins_elastic.flyte import placement
@@ -93,19 +94,17 @@ def test_the_caller_is_left_as_it_was():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)]
         return dict(os.environ), handlers, list(sys.path), torch.get_rng_state().tolist(), random.getstate()
 
-    def resources():
-        ours = [thread.name for thread in threading.enumerate() if thread.name.startswith("elastic")]
-        return psutil.Process().num_fds(), [name for name in ours if name != "elastic-reaper"]
-
-    from servers import wait_for
+    def leftovers():
+        ours = {thread for thread in threading.enumerate() if thread.name.startswith("elastic")}
+        return ours - threads, max(0, psutil.Process().num_fds() - descriptors)
 
     two_nodes = ranks.with_config(Elastic(nnodes=2))
     two_nodes()
-    before, (descriptors, _) = snapshot(), resources()
+    before, threads, descriptors = snapshot(), set(threading.enumerate()), psutil.Process().num_fds()
     ranks()
     two_nodes()
     assert snapshot() == before
-    wait_for(lambda: resources()[0] <= descriptors and not resources()[1], lambda: f"{resources()} to go", timeout=20)
+    wait_for(lambda: leftovers() == (set(), 0), lambda: f"{leftovers()} to go", timeout=20)
 
 
 def test_workers_see_the_flyte_context(monkeypatch):
@@ -129,8 +128,6 @@ def test_artifact_metadata_comes_back():
     @task(task_config=TWO)
     def make() -> tuple[Annotated[pd.DataFrame, model], int]:
         return model.create_from(pd.DataFrame({"a": [1]}), region="eu"), 1
-
-    from flytekit.core.context_manager import OutputMetadataTracker
 
     ctx = FlyteContextManager.current_context()
     with FlyteContextManager.with_context(ctx.with_output_metadata_tracker(OutputMetadataTracker())) as ctx:
@@ -291,7 +288,8 @@ def test_a_killed_warm_process_is_replaced():
     def survive() -> int:
         gather(None)
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "0":
-            psutil.Process().parent().parent().kill()
+            (warm := psutil.Process().parent().parent()).kill()
+            wait_for(lambda: warm.status() == psutil.STATUS_ZOMBIE, "its end")
             os.kill(os.getpid(), signal.SIGKILL)
         return len(gather(None))
 

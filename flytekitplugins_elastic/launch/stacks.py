@@ -16,7 +16,7 @@ from ..system import read_all
 from .process import Process
 from .worker import DUMP_STACKS
 
-ANSWER_TIMEOUT = 1.0
+ANSWER_TIMEOUT = 3.0
 MAX_FRAMES = 12
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from ..config import Timeouts
@@ -29,6 +30,7 @@ class Liveness:
         self.port: int = self._listener.getsockname()[1]
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
+        self._lock, self._is_closed = threading.Lock(), False
         self._thread = start_thread("liveness", self._run)
 
     def watch(
@@ -49,19 +51,15 @@ class Liveness:
             if (has_died or not ignore_silence) and not self._closing.is_set():
                 on_lost()
 
-        return self._submit(watch())
+        with self._lock:
+            return Future() if self._is_closed else asyncio.run_coroutine_threadsafe(watch(), self._loop)
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._closing.set)
+        with self._lock:
+            if not self._is_closed:
+                self._loop.call_soon_threadsafe(self._closing.set)
+            self._is_closed = True
         self._thread.join(self._timeouts.close)
-
-    def _submit(self, work: Coroutine[None, None, None]) -> Future[None]:
-        try:
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
-        except RuntimeError:  # Closed meanwhile.
-            work.close()
-            return Future()
 
     def _run(self) -> None:
         with contextlib.closing(self._loop):

@@ -19,6 +19,8 @@ from .messages import Failure, Member, Message, Node, Phase, Report, Standing, S
 
 SYMPTOM_PATIENCE = 2.0
 """How long a "connection closed" waits for its cause to be reported."""
+PREPARATION_PATIENCE = 600.0
+"""Nodes that have joined get at least this long to import libraries, however short the join time-out."""
 NOTICE_INTERVAL = 2.0
 """Every node reads every view, so arrivals are announced in batches."""
 
@@ -136,7 +138,10 @@ class _Turn:
         rules, ready, unfit = self.rules, self._ready(), self._with_status(Status.UNFIT)
         twins = [n for n, count in Counter(m.node.number for m in ready).items() if rules.static and count > 1]
         seats = len({member.node.number for member in ready}) if rules.static else len(ready)
-        timed_out = self._has_lasted("join", rules.join_timeout)
+        if seats < rules.min_nodes <= seats + len(self._with_status(Status.PREPARING)):
+            timed_out = self._has_lasted("preparation", max(rules.join_timeout, PREPARATION_PATIENCE))
+        else:
+            timed_out = self._has_lasted("join", rules.join_timeout)
         # A pod's replacement may arrive before its silence is noticed, so a twin gets that long.
         if twins and self._has_lasted("twins", rules.silence + NOTICE_INTERVAL):
             names = " and ".join(member.node.name for member in ready if member.node.number == twins[0])
