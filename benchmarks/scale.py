@@ -8,7 +8,6 @@ import time
 from multiprocessing.connection import Connection
 
 import msgspec
-from tests.servers import unused_port
 
 from flytekitplugins_elastic.config import NodeRange
 from flytekitplugins_elastic.rendezvous.backends import open_membership
@@ -16,6 +15,7 @@ from flytekitplugins_elastic.rendezvous.handler import Rendezvous
 from flytekitplugins_elastic.rendezvous.membership import JoinSpec
 from flytekitplugins_elastic.rendezvous.messages import View
 from flytekitplugins_elastic.system import start_thread
+from tests.servers import unused_port
 
 from .etcd import etcd_endpoints
 
