@@ -164,7 +164,7 @@ def test_a_compacted_watch_is_survived(tmp_path, monkeypatch):
 
 def test_ipv6(tmp_path):
     with Etcd(tmp_path, host="[::1]") as etcd, joined(f"http://{etcd.endpoints[0]}") as (node, _):
-        assert node.next_rendezvous().bootstrap_store_info.world_size == 1
+        assert node.next_rendezvous().world_size == 1
 
 
 class TestSecured:
