@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import ipaddress
+import mmap
 import os
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -13,6 +16,8 @@ from typing import Any
 
 LOOPBACK = "127.0.0.1"
 EVERY_ADDRESS = ""
+_MADV_POPULATE_WRITE = 23
+_libc = ctypes.CDLL(None)
 
 
 def memory_file(name: str) -> int:
@@ -21,6 +26,21 @@ def memory_file(name: str) -> int:
         return os.memfd_create(f"flyte-elastic-{name}")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def populate(address: int, size: int) -> None:
+    """Gets new memory its pages in one call, instead of a fault for each. Linux before 5.14 ignores this."""
+    if sys.platform == "linux" and size > mmap.PAGESIZE:
+        lead = address % mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(address - lead), ctypes.c_size_t(lead + size), _MADV_POPULATE_WRITE)
+
+
+def read_into(fd: int, offset: int, address: int, size: int) -> None:
+    unfilled = memoryview((ctypes.c_char * size).from_address(address))
+    while unfilled:
+        if not (count := os.preadv(fd, [unfilled[: 1 << 30]], offset)):
+            raise EOFError(f"the file ends {len(unfilled)} bytes early")
+        unfilled, offset = unfilled[count:], offset + count
 
 
 def read_all(fd: int) -> bytes:

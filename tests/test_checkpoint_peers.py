@@ -8,9 +8,11 @@ import pytest
 import torch
 from vaults import Cluster, loaded_steps, save
 
+from flytekitplugins_elastic.checkpoint import layout
 from flytekitplugins_elastic.checkpoint.channel import Channel
 from flytekitplugins_elastic.checkpoint.messages import Key, ListFiles, Reserve, Reserved, Step, Version
 from flytekitplugins_elastic.checkpoint.shelf import Buffer
+from flytekitplugins_elastic.checkpoint.tree import Flat
 
 
 @pytest.fixture
@@ -60,6 +62,19 @@ def test_a_new_and_empty_rank_0_gets_the_newest_step(cluster):
     ranks = cluster.start_round(cluster.new_node(), behind, ahead)
     assert loaded_steps(ranks) == [2] * 6
     assert torch.equal(ranks[0].load(None)["weights"], torch.arange(3_000_000))
+
+
+def test_tensors_made_ahead_of_a_transfer_are_used_only_where_they_fit():
+    def stored(state):
+        buffer = Buffer().resize((packed := layout.Packed(Flat(state))).size)
+        layout.Target(buffer.fd).write(packed)
+        return buffer
+
+    expected, sent = stored([torch.zeros(9), torch.zeros(5)]), stored(state := [torch.ones(9), torch.arange(70)])
+    blanks = layout.make_blanks(layout.read_table(expected.fd))
+    loaded = layout.read_copy(sent.fd, blanks)
+    assert all(map(torch.equal, loaded, state))
+    assert [blank is tensor for blank, tensor in zip(blanks.values(), loaded, strict=True)] == [True, False]
 
 
 def test_a_step_is_complete_only_with_every_ranks_own_state(cluster):

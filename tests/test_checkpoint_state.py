@@ -1,7 +1,9 @@
 """What can be saved, outside any task."""
 
+import gc
 import re
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -23,6 +25,16 @@ def test_everything_comes_back():
     assert_same(state, everything())
     assert state["tied"][0] is state["tied"][1]
     assert torch.equal(checkpoint.load_per_rank()["random"], torch.get_rng_state())
+
+
+def test_a_loaded_state_is_freed_as_soon_as_it_is_dropped():
+    checkpoint.save({"weights": torch.ones(3)}, step=0)
+    gc.disable()
+    try:
+        weights = weakref.ref(checkpoint.load()["weights"])
+        assert weights() is None
+    finally:
+        gc.enable()
 
 
 def test_every_dtype():

@@ -87,7 +87,7 @@ class BlobStore:
         for key in step.parts():
             with part(key) as buffer, filesystem.open(f"{folder}/{_file_name(key)}", "wb") as file:
                 sink: Any = _Sink(file, pace)
-                torch.save(layout.read(buffer.fd, copy=False, revive=False), sink)
+                torch.save(layout.read_views(buffer.fd, revive=False), sink)
                 pieces = layout.read_outline(buffer.fd) if key.kind == "shard" else None
                 files[_file_name(key)] = _File(sink.size, sink.digest.hexdigest(), pieces)
         self._write_json(f"{folder}/{MANIFEST}", _Manifest(FORMAT, step.version.step, step.world_size, files))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..log import logger
+from ..system import populate, read_into
 from .tree import Flat, dtype_named, unflatten
 
 _PREAMBLE = struct.Struct("<QQ")
@@ -102,29 +103,48 @@ class Target:
             weakref.finalize(self, lambda: runtime.cudaHostUnregister(whole.data_ptr())).atexit = False
 
 
-def read(fd: int, *, copy: bool = True, revive: bool = True) -> Any:
-    """Without `copy`, the tensors are views of the file, good only while it is held."""
-    skeleton, entries, end = _read_header(fd)
-    memory = map_file(fd, end)
-    tensors: dict[int, torch.Tensor] = {}
-    for entry in entries:
-        if entry[2] not in tensors:
-            view = _view(memory, entry)
-            tensors[entry[2]] = _clone(view) if copy else view
-    return unflatten(skeleton, [tensors[entry[2]] for entry in entries], revive)
+def read_views(fd: int, revive: bool = True) -> Any:
+    """The tensors are views of the file, good only while it is held."""
+    skeleton, table, end = _read_header(fd)
+    memory, entries = map_file(fd, end), _entries_of(table)
+    views = {entry: _view(memory, entry) for entry in entries}
+    return unflatten(skeleton, [views[entry] for entry in entries], revive)
+
+
+def make_blanks(table: list[Any]) -> dict[_Entry, torch.Tensor]:
+    """Getting new memory is most of the cost of a copy, and needs no data yet."""
+    return {entry: _blank(entry) for entry in dict.fromkeys(_entries_of(table))}
+
+
+def read_copy(fd: int, blanks: dict[_Entry, torch.Tensor]) -> Any:
+    """Reads the file, which costs less than mapping it, into those `blanks` that fit and into new ones."""
+    skeleton, table, _ = _read_header(fd)
+    entries = _entries_of(table)
+    copies = {entry: blanks[entry] if entry in blanks else _blank(entry) for entry in dict.fromkeys(entries)}
+    for (_, _, offset), tensor in copies.items():
+        read_into(fd, offset, tensor.data_ptr(), tensor.nbytes)
+    return unflatten(skeleton, [copies[entry] for entry in entries])
 
 
 def read_outline(fd: int) -> Any:
     """The value with each tensor replaced by its shape."""
-    skeleton, entries, _ = _read_header(fd)
-    return unflatten(skeleton, [list(shape) for _, shape, _ in entries])
+    skeleton, table, _ = _read_header(fd)
+    return unflatten(skeleton, [shape for _, shape, _ in table])
 
 
-def _read_header(fd: int) -> tuple[Any, list[_Entry], int]:
+def read_table(fd: int) -> list[Any]:
+    return _read_header(fd)[1]
+
+
+def _read_header(fd: int) -> tuple[Any, list[Any], int]:
     offset, length = _PREAMBLE.unpack(os.pread(fd, _PREAMBLE.size, 0))
     skeleton, table = json.loads(os.pread(fd, length, offset))
+    return skeleton, table, offset
+
+
+def _entries_of(table: list[Any]) -> list[_Entry]:
     dtypes = {name: dtype_named(name) for name in {row[0] for row in table}}
-    return skeleton, [(dtypes[name], shape, start) for name, shape, start in table], offset
+    return [(dtypes[name], tuple(shape), offset) for name, shape, offset in table]
 
 
 def _view(memory: mmap.mmap, entry: _Entry) -> torch.Tensor:
@@ -135,11 +155,10 @@ def _view(memory: mmap.mmap, entry: _Entry) -> torch.Tensor:
     return flat if len(shape) == 1 else flat.view(shape)
 
 
-def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    try:
-        return tensor.clone()
-    except (NotImplementedError, RuntimeError):
-        return _as_bits(tensor).clone().view(tensor.dtype)
+def _blank(entry: _Entry) -> torch.Tensor:
+    tensor = torch.empty(entry[1], dtype=entry[0], device="cpu")
+    populate(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def _as_bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -131,6 +131,12 @@ class Outline(Request, frozen=True):
     key: Key
 
 
+class Preview(Request, frozen=True):
+    """Gives the table of a part's tensors, so that a worker can make them while the part is on its way."""
+
+    key: Key
+
+
 class ListFiles(Request, frozen=True):
     prefix: str = ""
 
@@ -172,5 +178,6 @@ class PullFiles(Request, frozen=True):
     """Of the vault that has news."""
 
 
-WorkerRequest = Greet | Reserve | Commit | FindResume | Borrow | Release | PutFile | OpenFile | Outline | ListFiles
-PeerRequest = Fetch | Keep | Hold | AskResume | Flush | FetchFile | PullFiles | Outline | ListFiles
+_EitherRequest = Outline | Preview | ListFiles
+WorkerRequest = Greet | Reserve | Commit | FindResume | Borrow | Release | PutFile | OpenFile | _EitherRequest
+PeerRequest = Fetch | Keep | Hold | AskResume | Flush | FetchFile | PullFiles | _EitherRequest

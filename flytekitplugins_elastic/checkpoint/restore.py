@@ -13,7 +13,7 @@ from typing import Any
 from ..log import logger
 from . import layout
 from .blob import BlobStore, CorruptError
-from .messages import AskResume, CheckpointError, Fetch, Key, Outline, Resume
+from .messages import AskResume, CheckpointError, Fetch, Key, Outline, Preview, Resume
 from .roster import Roster
 from .shelf import Buffer, Shelf
 
@@ -69,6 +69,13 @@ class Restore:
             with contextlib.suppress(OSError), contextlib.closing(peer.connect()) as channel:
                 return channel.ask(Outline(key), Any)
         raise CheckpointError(_lost(key, "no peer answers"))
+
+    def preview(self, key: Key) -> Any:
+        """Only a hint: it is empty unless the part is to come from a peer, and that peer answers at once."""
+        for peer in () if key in self._shelf.parts() else self.roster.holders_of(key)[:1]:
+            with contextlib.suppress(OSError, CheckpointError), contextlib.closing(peer.connect(1)) as channel:
+                return channel.ask(Preview(key), Any)
+        return []
 
     def _blob_folder(self, key: Key) -> str | None:
         resume = self._decision.result() if self._decision.done() else None

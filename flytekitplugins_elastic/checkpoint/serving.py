@@ -65,6 +65,8 @@ class WorkerConnection(_Connection):
                 answer(fds=[self._loan.enter_context(current.restore.part(key)).fd])
             case m.Outline(key):
                 answer(current.restore.outline(key))
+            case m.Preview(key):
+                answer(current.restore.preview(key))
             case m.Release():
                 answer()
             case _:
@@ -90,12 +92,14 @@ class PeerConnection(_Connection):
     def handle(self, request: m.PeerRequest) -> None:
         vault, channel = self._vault, self._channel
         match request:
-            case m.Fetch(key) | m.Outline(key):
+            case m.Fetch(key) | m.Outline(key) | m.Preview(key):
                 with vault.shelf.holding(key) as buffer:
                     if buffer is None:
                         raise m.CheckpointError("it has been written over")
                     if isinstance(request, m.Outline):
                         return channel.answer(layout.read_outline(buffer.fd))
+                    if isinstance(request, m.Preview):
+                        return channel.answer(layout.read_table(buffer.fd))
                     channel.answer(buffer.size)
                     channel.send_contents(buffer.fd, buffer.size)
             case m.Keep(key, size):

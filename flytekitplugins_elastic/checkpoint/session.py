@@ -13,7 +13,21 @@ import torch
 from ..progress import heartbeat
 from . import layout
 from .client import Client, current_client
-from .messages import Borrow, Commit, FindResume, Key, Kind, Outline, Release, Reserve, Reserved, Resume, Step, Version
+from .messages import (
+    Borrow,
+    Commit,
+    FindResume,
+    Key,
+    Kind,
+    Outline,
+    Preview,
+    Release,
+    Reserve,
+    Reserved,
+    Resume,
+    Step,
+    Version,
+)
 from .tree import Flat, Sharded
 
 
@@ -56,12 +70,12 @@ class Session:
         is_sharded = "shard" in resume.step.kinds
         if is_sharded and into is None:
             raise ValueError("This checkpoint has DTensors: use checkpoint.load(into=state), with the state as saved.")
-        with self._borrowed(Key(resume.step, "state")) as fd:
-            if into is None:
-                return layout.read(fd)
-            dtensors: dict[int, torch.Tensor] = {}
-            with torch.no_grad():
-                state = _merge(layout.read(fd, copy=False), into, "state", dtensors)
+        key = Key(resume.step, "state")
+        if into is None:
+            return self._copy_of(key)
+        dtensors: dict[int, torch.Tensor] = {}
+        with self._borrowed(key) as fd, torch.no_grad():
+            state = _merge(layout.read_views(fd), into, "state", dtensors)
         if dtensors:
             from .sharded import load_pieces
 
@@ -72,8 +86,14 @@ class Session:
         resume = self._find_resume()
         if resume is None or not resume.has_per_rank or "rank" not in resume.step.kinds:
             return None
-        with self._borrowed(Key(resume.step, "rank", self.client.rank)) as fd:
-            return layout.read(fd)
+        return self._copy_of(Key(resume.step, "rank", self.client.rank))
+
+    def _copy_of(self, key: Key) -> Any:
+        with self.client.conversation() as vault:
+            expected = vault.ask(Preview(key), list)
+        blanks = layout.make_blanks(expected)
+        with self._borrowed(key) as fd:
+            return layout.read_copy(fd, blanks)
 
     def _version_of(self, step: int) -> Version:
         if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= step < 2**63:
@@ -116,7 +136,7 @@ class _Shards:
     @contextlib.contextmanager
     def pieces(self, rank: int) -> Iterator[Any]:
         with self._session._borrowed(Key(self._step, "shard", rank)) as fd:
-            yield layout.read(fd, copy=False)
+            yield layout.read_views(fd)
 
 
 def _merge(saved: Any, own: Any, path: str, dtensors: dict[int, torch.Tensor]) -> Any:

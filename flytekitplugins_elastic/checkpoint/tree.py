@@ -10,6 +10,7 @@ import ast
 import sys
 from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -110,27 +111,25 @@ class Flat:
         raise _UnsupportedError(f"a {type(value).__qualname__}")
 
 
-def unflatten(skeleton: Any, tensors: list[Any], revive: bool = True) -> Any:
+def unflatten(node: Any, tensors: list[Any], revive: bool = True) -> Any:
     """Without `revive`, marked dicts stay as they are."""
-
-    def build(node: Any) -> Any:
-        if type(node) is not list:
-            return node
-        tag = node[0]
-        if type(tag) is int:
-            return tensors[tag]
-        if tag in _SEQUENCES:
-            return _SEQUENCES[tag]([build(item) for item in node[1]])
-        if tag in _MAPPINGS:
-            mapping = _MAPPINGS[tag](dict(zip(map(build, node[1]), map(build, node[2]), strict=True)))
-            if node[3] is not None:
-                mapping._metadata = build(node[3])
-            return _revive(mapping) if revive and MARK in mapping else mapping
-        if tag == "complex":
-            return complex(node[1], node[2])
-        return torch.device(node[1]) if tag == "device" else dtype_named(node[1])
-
-    return build(skeleton)
+    if type(node) is not list:
+        return node
+    tag = node[0]
+    if type(tag) is int:
+        return tensors[tag]
+    # Not a recursive closure, which would keep the tensors alive until the next garbage collection.
+    build = partial(unflatten, tensors=tensors, revive=revive)
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag]([build(item) for item in node[1]])
+    if tag in _MAPPINGS:
+        mapping = _MAPPINGS[tag](dict(zip(map(build, node[1]), map(build, node[2]), strict=True)))
+        if node[3] is not None:
+            mapping._metadata = build(node[3])
+        return _revive(mapping) if revive and MARK in mapping else mapping
+    if tag == "complex":
+        return complex(node[1], node[2])
+    return torch.device(node[1]) if tag == "device" else dtype_named(node[1])
 
 
 def dtype_named(name: str) -> torch.dtype:
