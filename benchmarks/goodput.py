@@ -11,11 +11,11 @@ from .harness import Job
 
 DURATION, KILL_INTERVAL = 180, 15
 CONFIG = {"nproc_per_node": 4, "max_restarts": 100}
-MODEL = {"width": 1024, "batch": 512}  # 24 MiB with AdamW's state.
+MODELS = {"the tiny model": {}, "24 MiB of state": {"width": 1024, "batch": 512}}
 
 
-def goodput(side: str, save_every: int) -> float:
-    with Job(side, CONFIG, save_every=save_every, **MODEL) as job:
+def goodput(side: str, model: dict[str, int], save_every: int) -> None:
+    with Job(side, CONFIG, save_every=save_every, **model) as job:
         job.start()
         began = job.first_step(rank=3)["time"]
         for due in range(KILL_INTERVAL // 2, DURATION, KILL_INTERVAL):
@@ -27,23 +27,25 @@ def goodput(side: str, save_every: int) -> float:
     # A step counts once. A worker's first also waits for the others to start, so it counts as a usual one.
     usual = statistics.median(event["took"] for event in steps)
     kept = {event["step"]: usual if event["first"] else event["took"] for event in steps}
-    restarts = sum(event["first"] for event in steps)
-    share = sum(kept.values()) / DURATION
+    restarts = sum(event["first"] and event["step"] > 0 for event in steps)
     print(
-        f"{side}: {share:.1%}, saving every {save_every}; "
-        f"{len(kept)} steps of {1000 * usual:.0f} ms, {restarts} restarts"
+        f"  {side}, saving every {save_every}: {sum(kept.values()) / DURATION:.1%}; "
+        f"{len(kept)} steps of {1000 * usual:.0f} ms, {restarts} restarts",
+        flush=True,
     )
-    return share
 
 
-def best_interval() -> int:
-    """Young's formula, from what a step and a `torch.save` take here."""
-    with Job("torchrun", CONFIG, calls=[12], save_every=1, **MODEL) as job:
+def best_interval(side: str, model: dict[str, int]) -> int:
+    """Young's formula, from what a step and a save take here."""
+    with Job(side, CONFIG, calls=[30], save_every=1, **model) as job:
         job.start().wait(120)
         step, save = (statistics.median(e["took"] for e in job.read() if kind in e) for kind in ("step", "saved"))
     return max(1, round(math.sqrt(2 * save * KILL_INTERVAL) / step))
 
 
 def main(_: int) -> None:
-    goodput("ours", 1)
-    goodput("incumbent", best_interval())
+    for name, model in MODELS.items():
+        print(name)
+        for side in ("ours", "incumbent"):
+            goodput(side, model, best_interval(side, model))
+        goodput("ours", model, save_every=1)
