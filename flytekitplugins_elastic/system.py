@@ -11,7 +11,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 LOOPBACK = "127.0.0.1"
@@ -28,11 +28,17 @@ def memory_file(name: str) -> int:
         return os.dup(file.fileno())
 
 
-def populate(address: int, size: int) -> None:
-    """Gets new memory its pages in one call, instead of a fault for each. Linux before 5.14 ignores this."""
-    if sys.platform == "linux" and size > mmap.PAGESIZE:
-        lead = address % mmap.PAGESIZE
-        _libc.madvise(ctypes.c_void_p(address - lead), ctypes.c_size_t(lead + size), _MADV_POPULATE_WRITE)
+def populate(spans: Iterable[tuple[int, int]]) -> None:
+    """Gets the pages of new memory, given as addresses and sizes, in a few calls instead of a fault for each."""
+    runs: list[list[int]] = []
+    for address, size in sorted(span for span in spans if span[1]):
+        start = address - address % mmap.PAGESIZE
+        if runs and start <= runs[-1][1]:
+            runs[-1][1] = address + size
+        else:
+            runs.append([start, address + size])
+    for start, end in runs if sys.platform == "linux" else ():  # Before Linux 5.14 this fails, and does no harm.
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
 
 
 def read_into(fd: int, offset: int, address: int, size: int) -> None:

@@ -113,14 +113,15 @@ def read_views(fd: int, revive: bool = True) -> Any:
 
 def make_blanks(table: list[Any]) -> dict[_Entry, torch.Tensor]:
     """Getting new memory is most of the cost of a copy, and needs no data yet."""
-    return {entry: _blank(entry) for entry in dict.fromkeys(_entries_of(table))}
+    return _blanks(_entries_of(table))
 
 
 def read_copy(fd: int, blanks: dict[_Entry, torch.Tensor]) -> Any:
     """Reads the file, which costs less than mapping it, into those `blanks` that fit and into new ones."""
     skeleton, table, _ = _read_header(fd)
     entries = _entries_of(table)
-    copies = {entry: blanks[entry] if entry in blanks else _blank(entry) for entry in dict.fromkeys(entries)}
+    copies = {entry: blanks[entry] for entry in entries if entry in blanks}
+    copies |= _blanks([entry for entry in entries if entry not in copies])
     for (_, _, offset), tensor in copies.items():
         read_into(fd, offset, tensor.data_ptr(), tensor.nbytes)
     return unflatten(skeleton, [copies[entry] for entry in entries])
@@ -155,10 +156,10 @@ def _view(memory: mmap.mmap, entry: _Entry) -> torch.Tensor:
     return flat if len(shape) == 1 else flat.view(shape)
 
 
-def _blank(entry: _Entry) -> torch.Tensor:
-    tensor = torch.empty(entry[1], dtype=entry[0], device="cpu")
-    populate(tensor.data_ptr(), tensor.nbytes)
-    return tensor
+def _blanks(entries: list[_Entry]) -> dict[_Entry, torch.Tensor]:
+    blanks = {entry: torch.empty(entry[1], dtype=entry[0], device="cpu") for entry in dict.fromkeys(entries)}
+    populate((tensor.data_ptr(), tensor.nbytes) for tensor in blanks.values())
+    return blanks
 
 
 def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
