@@ -8,6 +8,7 @@ import torch.distributed as dist
 from flytekit import task
 
 from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint, heartbeat
+from flytekitplugins_elastic.launch import group
 
 
 def sleep():
@@ -47,6 +48,16 @@ def test_the_stuck_rank_is_named_with_every_ranks_stack(fault, verdict):
     assert verdict in stuck
     assert f"in {fault.__name__}" in stuck
     assert "dist.all_reduce(torch.zeros(1))" in waiting
+
+
+def test_a_node_that_is_slow_to_take_its_stacks_finds_its_ranks_where_they_hung(monkeypatch):
+    def late(workers, collect=group.collect_stacks):
+        time.sleep(2)
+        return collect(workers)
+
+    monkeypatch.setattr(group, "collect_stacks", late)  # Node 0 is this process.
+    with pytest.raises(WorkerFailedError, match=r"(?s)was stopped.*ranks 0-1, 3 \(most.*dist.all_reduce"):
+        training(stop)()
 
 
 def test_a_hang_costs_one_restart():

@@ -14,7 +14,7 @@ from torch.distributed.elastic.agent.server import ElasticAgent, RunResult, Work
 from ..rendezvous.backends import open_membership
 from ..rendezvous.handler import Rendezvous
 from ..rendezvous.membership import Outage
-from ..rendezvous.messages import Failure, Phase, Status, View
+from ..rendezvous.messages import Failure, Phase, Stack, Status, View
 from .environment import worker_environment
 from .group import Group
 from .journal import Journal
@@ -166,8 +166,10 @@ class Agent(ElasticAgent):
     def _offer(self) -> None:
         """Stops any workers, says how they fared, and asks for the next round."""
         group = self._group if self._group and not self._group.is_stopped else None
-        stacks = group.stacks() if group and self.view.cause and self.view.cause.kind == "hang" else ()
-        if group:
+        stacks: tuple[Stack, ...] = ()
+        if group and self.view.cause and self.view.cause.kind == "hang":
+            stacks = group.halt()  # Their end would fail the other nodes' workers before those are looked at.
+        elif group:
             group.stop(RESTART_GRACE)
         offers = {name: service.offer() for name, service in self._services.items()}
         self._rendezvous.offer(self._plan.nproc, offers, group.failure if group else None, stacks)
@@ -175,6 +177,8 @@ class Agent(ElasticAgent):
     def _start_workers(self, view: View) -> None:
         assert self.work is not None, "a node offers itself only once it has its work"
         plan, workers = self._plan, cast(Any, self._workers)  # torch types its fields as None.
+        if self._group:
+            self._group.stop(RESTART_GRACE)  # After a hang, they are still there.
         node_rank, store = self._rendezvous.enter(view)
         for name, service in self._services.items():
             nodes = [(m.node.host, m.offer.nproc, m.offer.services[name]) for m in view.members]

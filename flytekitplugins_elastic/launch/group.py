@@ -73,7 +73,10 @@ class Group:
         clocks = [self._check_clock(worker) for worker in self._workers.values() if not self.is_stopped]
         return min((seconds for seconds in clocks if seconds is not None), default=None)
 
-    def stacks(self) -> tuple[Stack, ...]:
+    def halt(self) -> tuple[Stack, ...]:
+        """Gives the workers' stacks. They then stand still, with their connections open, until `stop`."""
+        self.update()
+        self._stopped_at = time.time()
         return collect_stacks([(w.process, w.pulse.beats) for w in self._workers.values() if not w.finished])
 
     def stop(self, grace: float) -> None:

@@ -24,7 +24,8 @@ from . import worker
 from .wire import Files, Note, Request
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl if sys.platform == "linux" else lambda *_: None
 
 
 def run(fds: Sequence[int], forked_from_caller: bool = False) -> NoReturn:
@@ -74,11 +75,18 @@ def _keep(pid: int, agent: int, request: Request) -> None:
             order = os.read(agent, 1)
             if not order:
                 return
-            with contextlib.suppress(ProcessLookupError):
-                (os.killpg if request.is_program else os.kill)(pid, order[0])
+            _signal(pid, order[0], request.is_program)
         elif not psutil.pid_exists(request.agent_pid):
             return  # A fork of the agent is holding its socket open.
     _tell(agent, Note("exit", os.waitstatus_to_exitcode(status)))
+
+
+def _signal(pid: int, number: int, whole_group: bool) -> None:
+    if number == worker.DUMP_STACKS and hasattr(_libc, "tgkill"):
+        _libc.tgkill(pid, pid, number)  # If another thread took it, the main one could run on during the dump.
+        return
+    with contextlib.suppress(ProcessLookupError):
+        (os.killpg if whole_group else os.kill)(pid, number)
 
 
 def _reap(worker_pid: int) -> int | None:

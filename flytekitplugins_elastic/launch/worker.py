@@ -93,8 +93,15 @@ def _adopt(request: Request, files: Files) -> None:
     sys.path_importer_cache.clear()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable(2)
-    faulthandler.register(DUMP_STACKS, files.stacks, all_threads=True)
+    signal.signal(DUMP_STACKS, _stand_still)
+    faulthandler.register(DUMP_STACKS, files.stacks, all_threads=True, chain=True)
     gc.enable()
+
+
+def _stand_still(*_: object) -> None:
+    """A hung worker that went on after its dump would move the ranks that have yet to make theirs."""
+    while True:
+        signal.pause()
 
 
 def _reseed(keep_chosen_seed: bool) -> None:
