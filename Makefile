@@ -4,12 +4,12 @@ BIN := $(abspath $(VENV))/bin
 TOOLS := $(abspath .tools)
 export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 
-.PHONY: demo test lint bench chaos examples image-test tools
+.PHONY: demo test lint bench chaos examples image-test tools bytecode
 
 demo: $(VENV)/.demo
 	python examples/workflow.py
 
-test: $(VENV)/.dev tools
+test: $(VENV)/.dev tools bytecode
 	pytest -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -18,10 +18,10 @@ lint: $(VENV)/.dev
 	mypy
 	lint-imports
 
-bench: $(VENV)/.dev tools
+bench: $(VENV)/.dev tools bytecode
 	python -m benchmarks $(ARGS)
 
-chaos: $(VENV)/.dev tools
+chaos: $(VENV)/.dev tools bytecode
 	CHAOS_FAULTS=50 pytest -s --timeout 3600 tests/test_chaos.py $(ARGS)
 
 examples: $(VENV)/.dev
@@ -35,6 +35,10 @@ tools:
 	@if [ ! -x $(TOOLS)/bin/kube-apiserver ] && command -v micromamba >/dev/null; then \
 		micromamba create -y -q -p $(TOOLS) -c conda-forge etcd minio-server kubernetes-server kubernetes-client; \
 	fi
+
+# As an installed package has it. Under PYTHONDONTWRITEBYTECODE, every process would compile the source again.
+bytecode: $(VENV)/.dev
+	@python -m compileall -q flytekitplugins_elastic
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
