@@ -41,8 +41,11 @@ def populate(spans: Iterable[tuple[int, int]]) -> None:
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
 
 
-def read_into(fd: int, offset: int, address: int, size: int) -> None:
-    unfilled = memoryview((ctypes.c_char * size).from_address(address))
+def memory_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address))
+
+
+def read_into(fd: int, offset: int, unfilled: memoryview) -> None:
     while unfilled:
         if not (count := os.preadv(fd, [unfilled[: 1 << 30]], offset)):
             raise EOFError(f"the file ends {len(unfilled)} bytes early")

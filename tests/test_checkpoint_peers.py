@@ -64,17 +64,19 @@ def test_a_new_and_empty_rank_0_gets_the_newest_step(cluster):
     assert torch.equal(ranks[0].load(None)["weights"], torch.arange(3_000_000))
 
 
-def test_tensors_made_ahead_of_a_transfer_are_used_only_where_they_fit():
+@pytest.mark.parametrize(
+    "previewed",
+    [[torch.zeros(9), torch.arange(70), "sent"], [torch.zeros(9), torch.arange(70), "other"], [torch.zeros(5)]],
+)
+def test_the_part_that_arrives_counts_and_not_its_preview(previewed):
     def stored(state):
         buffer = Buffer().resize((packed := layout.Packed(Flat(state))).size)
         layout.Target(buffer.fd).write(packed)
         return buffer
 
-    expected, sent = stored([torch.zeros(9), torch.zeros(5)]), stored(state := [torch.ones(9), torch.arange(70)])
-    blanks = layout.make_blanks(layout.read_table(expected.fd))
-    loaded = layout.read_copy(sent.fd, blanks)
-    assert all(map(torch.equal, loaded, state))
-    assert [blank is tensor for blank, tensor in zip(blanks.values(), loaded, strict=True)] == [True, False]
+    expected, sent = stored(previewed), stored([torch.ones(9), torch.arange(70) + 1, "sent"])
+    ones, numbers, word = layout.read_copy(sent.fd, layout.Copy(layout.read_header(expected.fd)))
+    assert (ones.tolist(), numbers.tolist(), word) == ([1] * 9, list(range(1, 71)), "sent")
 
 
 def test_a_step_is_complete_only_with_every_ranks_own_state(cluster):

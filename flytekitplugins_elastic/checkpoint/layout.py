@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..log import logger
-from ..system import populate, read_into
+from ..system import memory_at, populate, read_into
 from .tree import Flat, dtype_named, unflatten
 
 _PREAMBLE = struct.Struct("<QQ")
@@ -103,44 +103,52 @@ class Target:
             weakref.finalize(self, lambda: runtime.cudaHostUnregister(whole.data_ptr())).atexit = False
 
 
+class Copy:
+    """New tensors for the value that a header describes. Making them is most of the cost, and needs no data yet."""
+
+    def __init__(self, header: str) -> None:
+        self.header = header
+        self._skeleton, table = json.loads(header)
+        entries = _entries_of(table)
+        blanks = {entry: torch.empty(entry[1], dtype=entry[0], device="cpu") for entry in dict.fromkeys(entries)}
+        self._tensors = [blanks[entry] for entry in entries]
+        spans = {offset: (blank.data_ptr(), blank.nbytes) for (_, _, offset), blank in blanks.items()}
+        populate(spans.values())
+        self._targets = {offset: memory_at(*span) for offset, span in spans.items()}
+
+    def fill(self, fd: int) -> Any:
+        """Reads the file, which costs less than mapping it."""
+        for offset, target in self._targets.items():
+            read_into(fd, offset, target)
+        return unflatten(self._skeleton, self._tensors)
+
+
+def read_copy(fd: int, expected: Copy | None = None) -> Any:
+    header = read_header(fd)
+    return (expected if expected and expected.header == header else Copy(header)).fill(fd)
+
+
 def read_views(fd: int, revive: bool = True) -> Any:
     """The tensors are views of the file, good only while it is held."""
-    skeleton, table, end = _read_header(fd)
-    memory, entries = map_file(fd, end), _entries_of(table)
+    skeleton, table = json.loads(read_header(fd))
+    memory, entries = map_file(fd, _read_preamble(fd)[0]), _entries_of(table)
     views = {entry: _view(memory, entry) for entry in entries}
     return unflatten(skeleton, [views[entry] for entry in entries], revive)
 
 
-def make_blanks(table: list[Any]) -> dict[_Entry, torch.Tensor]:
-    """Getting new memory is most of the cost of a copy, and needs no data yet."""
-    return _blanks(_entries_of(table))
-
-
-def read_copy(fd: int, blanks: dict[_Entry, torch.Tensor]) -> Any:
-    """Reads the file, which costs less than mapping it, into those `blanks` that fit and into new ones."""
-    skeleton, table, _ = _read_header(fd)
-    entries = _entries_of(table)
-    copies = {entry: blanks[entry] for entry in entries if entry in blanks}
-    copies |= _blanks([entry for entry in entries if entry not in copies])
-    for (_, _, offset), tensor in copies.items():
-        read_into(fd, offset, tensor.data_ptr(), tensor.nbytes)
-    return unflatten(skeleton, [copies[entry] for entry in entries])
-
-
 def read_outline(fd: int) -> Any:
     """The value with each tensor replaced by its shape."""
-    skeleton, table, _ = _read_header(fd)
+    skeleton, table = json.loads(read_header(fd))
     return unflatten(skeleton, [shape for _, shape, _ in table])
 
 
-def read_table(fd: int) -> list[Any]:
-    return _read_header(fd)[1]
+def read_header(fd: int) -> str:
+    offset, length = _read_preamble(fd)
+    return os.pread(fd, length, offset).decode()
 
 
-def _read_header(fd: int) -> tuple[Any, list[Any], int]:
-    offset, length = _PREAMBLE.unpack(os.pread(fd, _PREAMBLE.size, 0))
-    skeleton, table = json.loads(os.pread(fd, length, offset))
-    return skeleton, table, offset
+def _read_preamble(fd: int) -> tuple[int, ...]:
+    return _PREAMBLE.unpack(os.pread(fd, _PREAMBLE.size, 0))
 
 
 def _entries_of(table: list[Any]) -> list[_Entry]:
@@ -154,12 +162,6 @@ def _view(memory: mmap.mmap, entry: _Entry) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
     flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
     return flat if len(shape) == 1 else flat.view(shape)
-
-
-def _blanks(entries: list[_Entry]) -> dict[_Entry, torch.Tensor]:
-    blanks = {entry: torch.empty(entry[1], dtype=entry[0], device="cpu") for entry in dict.fromkeys(entries)}
-    populate((tensor.data_ptr(), tensor.nbytes) for tensor in blanks.values())
-    return blanks
 
 
 def _as_bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -132,7 +132,7 @@ class Outline(Request, frozen=True):
 
 
 class Preview(Request, frozen=True):
-    """Gives the table of a part's tensors, so that a worker can make them while the part is on its way."""
+    """Gives a part's header, so that a worker can make its tensors while the part is on its way."""
 
     key: Key
 

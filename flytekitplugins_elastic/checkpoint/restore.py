@@ -70,12 +70,13 @@ class Restore:
                 return channel.ask(Outline(key), Any)
         raise CheckpointError(_lost(key, "no peer answers"))
 
-    def preview(self, key: Key) -> Any:
-        """Only a hint: it is empty unless the part is to come from a peer, and that peer answers at once."""
+    def preview(self, key: Key) -> str | None:
+        """Only a hint: there is none unless the part is to come from a peer, and that peer answers at once."""
         for peer in () if key in self._shelf.parts() else self.roster.holders_of(key)[:1]:
             with contextlib.suppress(OSError, CheckpointError), contextlib.closing(peer.connect(1)) as channel:
-                return channel.ask(Preview(key), Any)
-        return []
+                header: str = channel.ask(Preview(key), str)
+                return header
+        return None
 
     def _blob_folder(self, key: Key) -> str | None:
         resume = self._decision.result() if self._decision.done() else None

@@ -99,7 +99,7 @@ class PeerConnection(_Connection):
                     if isinstance(request, m.Outline):
                         return channel.answer(layout.read_outline(buffer.fd))
                     if isinstance(request, m.Preview):
-                        return channel.answer(layout.read_table(buffer.fd))
+                        return channel.answer(layout.read_header(buffer.fd))
                     channel.answer(buffer.size)
                     channel.send_contents(buffer.fd, buffer.size)
             case m.Keep(key, size):

@@ -90,10 +90,10 @@ class Session:
 
     def _copy_of(self, key: Key) -> Any:
         with self.client.conversation() as vault:
-            expected = vault.ask(Preview(key), list)
-        blanks = layout.make_blanks(expected)
+            header = vault.ask(Preview(key), str | None)
+        expected = layout.Copy(header) if header else None
         with self._borrowed(key) as fd:
-            return layout.read_copy(fd, blanks)
+            return layout.read_copy(fd, expected)
 
     def _version_of(self, step: int) -> Version:
         if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= step < 2**63:
