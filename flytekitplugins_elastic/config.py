@@ -183,7 +183,7 @@ class Endpoint:
     @classmethod
     def _parse(cls, text: str, default_port: int, option: str) -> Endpoint:
         if "@" in text:  # The value stays out of this message: it holds a password.
-            raise ValueError(f"{option} must not hold a login: use FLYTE_ELASTIC_ETCD_USER and _PASSWORD.")
+            raise ValueError(f"{option} must not hold a login: tasks read FLYTE_ELASTIC_ETCD_USER and _PASSWORD.")
         fix = 'use "host:port", "https://host:port" or, for IPv6, "[address]:port"'
         try:
             url = urlsplit(text if "://" in text else f"//{text}")
