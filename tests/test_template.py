@@ -23,7 +23,8 @@ def template_of(config, **options):
     return serialize(task(world_size, task_config=config, **options))
 
 
-@pytest.mark.filterwarnings("error")
+# Python never prints a ResourceWarning by default, and an earlier test's garbage can raise one at any time.
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize("nnodes", [1, "1", "1:1"])
 def test_one_node_is_a_plain_task(nnodes):
     template = template_of(Elastic(nnodes=nnodes, nproc_per_node=4))
