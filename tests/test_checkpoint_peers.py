@@ -65,18 +65,24 @@ def test_a_new_and_empty_rank_0_gets_the_newest_step(cluster):
 
 
 @pytest.mark.parametrize(
-    "previewed",
-    [[torch.zeros(9), torch.arange(70), "sent"], [torch.zeros(9), torch.arange(70), "other"], [torch.zeros(5)]],
+    ("previewed", "fits"),
+    [
+        ([torch.zeros(9), torch.arange(70), "sent"], True),
+        ([torch.zeros(9), torch.arange(70), "other"], False),
+        ([torch.zeros(5)], False),
+    ],
 )
-def test_the_part_that_arrives_counts_and_not_its_preview(previewed):
+def test_the_part_that_arrives_counts_and_not_its_preview(previewed, fits):
     def stored(state):
         buffer = Buffer().resize((packed := layout.Packed(Flat(state))).size)
         layout.Target(buffer.fd).write(packed)
         return buffer
 
     expected, sent = stored(previewed), stored([torch.ones(9), torch.arange(70) + 1, "sent"])
-    ones, numbers, word = layout.read_copy(sent.fd, layout.Copy(layout.read_header(expected.fd)))
+    ahead = layout.Copy(layout.read_header(expected.fd))
+    ones, numbers, word = layout.read_copy(sent.fd, ahead)
     assert (ones.tolist(), numbers.tolist(), word) == ([1] * 9, list(range(1, 71)), "sent")
+    assert (ones is ahead.fill(expected.fd)[0]) == fits, "tensors made ahead are used where they fit, and only there"
 
 
 def test_a_step_is_complete_only_with_every_ranks_own_state(cluster):
