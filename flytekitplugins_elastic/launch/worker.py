@@ -90,7 +90,8 @@ def _adopt(request: Request, files: Files) -> None:
     os.environ.update(request.env)
     os.chdir(request.cwd)
     sys.path[:], sys.argv[:] = request.path, request.argv
-    sys.path_importer_cache.clear()
+    for entry in sys.path:  # Not the whole cache: freeing it would copy thousands of shared pages.
+        sys.path_importer_cache.pop(entry, None)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable(2)
     signal.signal(DUMP_STACKS, _stand_still)
