@@ -34,7 +34,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-WORKER_LIBRARIES = ("flytekitplugins_elastic.flyte.script", "flytekitplugins_elastic.checkpoint.session")
+WORKER_LIBRARIES = (
+    "flytekitplugins_elastic.flyte.script",
+    "flytekitplugins_elastic.flyte.warm_up",
+    "flytekitplugins_elastic.checkpoint.session",
+)
 
 
 @dataclass(frozen=True)
