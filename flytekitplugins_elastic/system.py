@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import io
 import ipaddress
@@ -16,7 +17,7 @@ from typing import Any
 
 LOOPBACK = "127.0.0.1"
 EVERY_ADDRESS = ""
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 _libc = ctypes.CDLL(None)
 
 
@@ -39,6 +40,16 @@ def populate(spans: Iterable[tuple[int, int]]) -> None:
             runs.append([start, address + size])
     for start, end in runs if sys.platform == "linux" else ():  # Before Linux 5.14 this fails, and does no harm.
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
+
+
+def move_heap_to_huge_pages() -> None:
+    """A fork then copies one entry of the page table for each 512, and its exit frees as few."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for span, permissions, _, _, _, *name in map(bytes.split, maps.readlines()):
+            if permissions == b"rw-p" and name in ([], [b"[heap]"]):
+                start, end = (int(address, 16) for address in span.split(b"-"))
+                # Before Linux 6.1, or with no huge page to be had, this fails and does no harm.
+                _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
 
 
 def memory_at(address: int, size: int) -> memoryview:

@@ -19,6 +19,7 @@ from typing import NoReturn
 
 import msgspec
 
+from ..system import move_heap_to_huge_pages
 from . import keeper
 
 _PER_WORKER_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"})
@@ -38,6 +39,7 @@ def main() -> NoReturn:
         control.sendall(msgspec.json.encode(readiness) + b"\n")
         if not readiness.problem:
             gc.freeze()  # A collection in a worker would otherwise copy every shared page.
+            move_heap_to_huge_pages()
             _serve(control, caller_pid)
     finally:
         os._exit(0)
