@@ -1,16 +1,19 @@
 """Node memory and peers."""
 
 import contextlib
+import os
 import socket
 import threading
 
+import fsspec
 import pytest
 import torch
 from vaults import Cluster, loaded_steps, save
 
 from flytekitplugins_elastic.checkpoint import layout
 from flytekitplugins_elastic.checkpoint.channel import Channel
-from flytekitplugins_elastic.checkpoint.messages import Key, ListFiles, Reserve, Reserved, Step, Version
+from flytekitplugins_elastic.checkpoint.location import BlobLocation
+from flytekitplugins_elastic.checkpoint.messages import SMALL_PART, Key, ListFiles, Reserve, Reserved, Step, Version
 from flytekitplugins_elastic.checkpoint.shelf import Buffer
 from flytekitplugins_elastic.checkpoint.tree import Flat
 
@@ -21,13 +24,14 @@ def cluster():
         yield cluster
 
 
-def test_a_node_holds_replicated_state_once_in_two_reused_buffers(cluster):
+@pytest.mark.parametrize("size", [1, SMALL_PART])
+def test_a_node_holds_replicated_state_once_in_two_reused_buffers(cluster, size):
     ranks = cluster.start_round(node := cluster.new_node())
     for step in range(2):
-        save(ranks, step)
+        save(ranks, step, state=bytes(size))
     buffers = set(node.shelf.living())
     for step in range(2, 9):
-        save(ranks, step)
+        save(ranks, step, state=bytes(size))
     assert set(node.shelf.living()) == buffers
     assert len(buffers) == 2
 
@@ -52,6 +56,54 @@ def test_a_save_that_is_cut_short_leaves_the_previous_step(cluster):
             memory.write(b"torn" * 100)
         raise KeyboardInterrupt
     assert loaded_steps(cluster.start_round(node)) == [2, 2]
+
+
+class Stall(threading.Event):
+    """A listener that holds the vault up, from its first commit on."""
+
+    def saved(self, _):
+        assert self.wait(60)
+
+
+@pytest.mark.parametrize("ending", ["restart", "flush"])
+def test_saves_do_not_wait_for_a_busy_vault_and_outlive_their_worker(tmp_path, ending):
+    local = fsspec.filesystem("file", auto_mkdir=True)
+    with Cluster(BlobLocation(lambda _: local, str(tmp_path))) as cluster:
+        (rank,) = cluster.start_round(node := cluster.new_node(stall := Stall()))
+        for step in range(50):
+            rank.save({"step": step}, step, None)
+        cluster.end_workers()
+        stall.set()
+        if ending == "flush":
+            node.flush()
+            node = cluster.new_node()
+        assert loaded_steps(cluster.start_round(node)) == [49]
+
+
+def test_states_around_the_size_that_is_sent_come_back_whole(cluster):
+    ranks = cluster.start_round(cluster.new_node())
+    for step, size in enumerate(range(SMALL_PART - 512, SMALL_PART, 8)):
+        save(ranks, step, state=(state := os.urandom(size)))
+        assert ranks[1].load(None) == state
+
+
+def test_a_save_in_the_middle_of_a_save_does_not_tear_it(cluster):
+    ranks = cluster.start_round(node := cluster.new_node())
+    save(ranks, 0)
+
+    class Interruption(torch.overrides.TorchFunctionMode):
+        """As by a signal handler, after the first copy."""
+
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            if function is torch.Tensor.copy_ and args[1] is last:
+                save(ranks[:1], 1, state=torch.zeros(99))
+            return function(*args, **kwargs or {})
+
+    first, last = torch.ones(3), torch.ones(3)
+    with Interruption():
+        save(ranks, 2, state=[first, last])
+    assert 1 in {key.step.version.step for key in node.shelf.parts()}
+    assert torch.cat(ranks[0].load(None)).tolist() == [1] * 6
 
 
 def test_a_new_and_empty_rank_0_gets_the_newest_step(cluster):

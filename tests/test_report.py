@@ -41,6 +41,7 @@ def browser():
 def train(failures: int):
     dist.init_process_group("gloo")
     checkpoint.save(1, step=1)
+    assert checkpoint.load() == 1  # The agent has now seen the save.
     dist.barrier()
     if dist.get_rank() == 1 and int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < failures:
         print(f"last words {MARKUP}")

@@ -3,6 +3,7 @@
 import contextlib
 
 from flytekitplugins_elastic.checkpoint.client import Client
+from flytekitplugins_elastic.checkpoint.messages import Greet
 from flytekitplugins_elastic.checkpoint.session import Session
 from flytekitplugins_elastic.checkpoint.vault import ADDRESS_VARIABLE, Vault
 
@@ -11,9 +12,10 @@ class Cluster(contextlib.ExitStack):
     def __init__(self, blob=None, workers=1):
         super().__init__()
         self._blob, self._workers, self._addresses, self._round = blob, workers, {}, 0
+        self._clients = []
 
-    def new_node(self):
-        vault = Vault(blob=self._blob)
+    def new_node(self, listener=None):
+        vault = Vault(listener, self._blob)
         self._addresses[vault] = vault.open("127.0.0.1")[ADDRESS_VARIABLE]
         self.callback(vault.close)
         return vault
@@ -21,18 +23,28 @@ class Cluster(contextlib.ExitStack):
     def start_round(self, *nodes):
         """Gives each rank's session."""
         self._round += 1
+        self.end_workers()
         offers = [("127.0.0.1", self._workers, node.offer()) for node in nodes]
         for index, node in enumerate(nodes):
             node.begin_round(self._round, index, offers)
         size = len(nodes) * self._workers
         places = (divmod(rank, self._workers) for rank in range(size))
-        return [Session(Client(self._addresses[nodes[n]], n * self._workers + i, i, size)) for n, i in places]
+        self._clients = [Client(self._addresses[nodes[n]], n * self._workers + i, i, size) for n, i in places]
+        return [Session(client) for client in self._clients]
+
+    def end_workers(self):
+        while self._clients:
+            with self._clients.pop().conversation() as channel:
+                channel.close()
 
 
 def save(ranks, step, per_rank=False, state=None):
+    """Returns once the vaults have seen it."""
     for session in ranks:
         own = f"{step} of rank {session.client.rank}" if per_rank else None
         session.save({"step": step} if state is None else state, step, own)
+        with session.client.conversation() as channel:
+            channel.ask(Greet(), int)
 
 
 def loaded_steps(ranks):

@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -126,8 +127,9 @@ class Server:
         self._acceptor = start_thread("vault", self._accept)
 
     def wait_until_idle(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         for thread in list(self._connections.values()):
-            thread.join(timeout)
+            thread.join(max(0, deadline - time.monotonic()))
 
     def close(self) -> None:
         for connection in (self._listener, *list(self._connections)):

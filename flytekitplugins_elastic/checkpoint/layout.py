@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..log import logger
-from ..system import memory_at, populate, read_into
+from ..system import memory_at, memory_file, populate, read_into
 from .tree import Flat, dtype_named, unflatten
 
 _PREAMBLE = struct.Struct("<QQ")
@@ -101,6 +101,19 @@ class Target:
             logger.warning("checkpoint memory cannot be pinned (CUDA error %d), so saves will be slower", status)
         else:
             weakref.finalize(self, lambda: runtime.cudaHostUnregister(whole.data_ptr())).atexit = False
+
+
+class Scratch(Target):
+    """A target in this process's own memory."""
+
+    def __init__(self, capacity: int) -> None:
+        with open(memory_file("scratch"), "rb+") as file:
+            file.truncate(capacity)
+            super().__init__(file.fileno())
+
+    def to_bytes(self, packed: Packed) -> bytes:
+        self.write(packed)
+        return self._memory[: packed.size]
 
 
 class Copy:

@@ -9,6 +9,9 @@ from msgspec import Struct
 Kind = Literal["state", "rank", "shard"]
 """A step has one state, and may have each rank's `per_rank` and each rank's pieces of the DTensors."""
 
+SMALL_PART = 64 << 10
+"""Up to this size, sending a part costs less than waiting for a buffer, and is never refused for lack of memory."""
+
 
 class CheckpointError(RuntimeError):
     pass
@@ -31,6 +34,13 @@ class Step(Struct, frozen=True, array_like=True):
     def parts(self) -> list[Key]:
         ranked = [Key(self, kind, rank) for kind in self.kinds if kind != "state" for rank in range(self.world_size)]
         return [Key(self, "state"), *ranked]
+
+    def key(self, kind: Kind, rank: int) -> Key:
+        return Key(self, kind, 0 if kind == "state" else rank)
+
+    @property
+    def has_ranked_parts(self) -> bool:
+        return len(self.kinds) > 1
 
 
 class Key(Struct, frozen=True, array_like=True):
@@ -93,10 +103,16 @@ class Reserved(Struct, frozen=True):
 
 
 class Commit(Request, frozen=True):
-    """Completes every buffer that this worker has reserved."""
+    """Completes this worker's parts of a step: those it has reserved, and those that come along.
+
+    Only a step with ranked parts gets an answer. Its ranks must not run ahead of what the vault has
+    seen, and its `per_rank` must reach the next node. Otherwise, the socket keeps the request for
+    the vault even if the worker dies.
+    """
 
     step: Step
     rank: int
+    small_parts: dict[Kind, bytes]
 
 
 class FindResume(Request, frozen=True):

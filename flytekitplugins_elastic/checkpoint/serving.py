@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -47,12 +48,16 @@ class WorkerConnection(_Connection):
             case m.Reserve(key, size):
                 buffer = self._writes.enter_context(vault.shelf.writing(key, size, allocate=True))
                 answer(m.Reserved(buffer.id, vault.shelf.living()), [buffer.fd])
-            case m.Commit(step, rank):
+            case m.Commit(step, rank, small_parts):
+                for kind, contents in small_parts.items():
+                    buffer = self._writes.enter_context(vault.shelf.writing(step.key(kind, rank), len(contents)))
+                    os.pwrite(buffer.fd, contents, 0)
                 self._writes.close()
                 if "rank" in step.kinds:
                     self._neighbour = vault.replicate(current, m.Key(step, "rank", rank), self._neighbour)
                 vault.note_saved(current, step, rank)
-                answer()
+                if step.has_ranked_parts:
+                    answer()
             case m.Greet():
                 answer(current.roster.round)
             case m.FindResume(None):

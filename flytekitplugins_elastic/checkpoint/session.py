@@ -14,6 +14,7 @@ from ..progress import heartbeat
 from . import layout
 from .client import Client, current_client
 from .messages import (
+    SMALL_PART,
     Borrow,
     Commit,
     FindResume,
@@ -37,6 +38,7 @@ class Session:
         self._saved: Step | None = None
         self._layouts: dict[Kind, layout.Layout] = {}
         self._targets: dict[int, layout.Target] = {}
+        self._scratch: dict[Kind, layout.Scratch] = {}
 
     def save(self, state: Any, step: int, per_rank: Any) -> None:
         client, version = self.client, self._version_of(step)
@@ -52,14 +54,19 @@ class Session:
         saved = Step(version, client.world_size, tuple(parts))
         if client.local_rank:
             del parts["state"]  # The node needs it once.
+        small_parts: dict[Kind, bytes] = {}
         with client.conversation() as vault:
             for kind, flat in parts.items():
                 packed = layout.Packed(flat, self._layouts.get(kind))
                 self._layouts[kind] = packed.layout
-                key = Key(saved, kind, 0 if kind == "state" else client.rank)
-                reserved = vault.ask(Reserve(key, packed.size), Reserved)
-                self._target(reserved, vault.fds[0], packed.size).write(packed)
-            vault.ask(Commit(saved, client.rank))
+                if packed.size <= SMALL_PART:
+                    small_parts[kind] = self._as_bytes(kind, packed)
+                else:
+                    reserved = vault.ask(Reserve(saved.key(kind, client.rank), packed.size), Reserved)
+                    self._target(reserved, vault.fds[0], packed.size).write(packed)
+            vault.send(Commit(saved, client.rank, small_parts))
+            if saved.has_ranked_parts:
+                vault.await_answer()
         self._saved = saved
         heartbeat()
 
@@ -105,6 +112,13 @@ class Session:
                 "Between unit tests, call checkpoint.reset()."
             )
         return Version(step, self.client.round, last.repeat + 1 if last and last.step == step else 0)
+
+    def _as_bytes(self, kind: Kind, packed: layout.Packed) -> bytes:
+        # Taken out while in use, since a signal handler may save in the middle of a save.
+        scratch = self._scratch.pop(kind, None) or layout.Scratch(SMALL_PART)
+        contents = scratch.to_bytes(packed)
+        self._scratch[kind] = scratch
+        return contents
 
     def _target(self, reserved: Reserved, fd: int, size: int) -> layout.Target:
         self._targets = {buffer: target for buffer, target in self._targets.items() if buffer in reserved.living}

@@ -16,16 +16,16 @@ from contextlib import contextmanager
 
 from ..limits import free_memory
 from ..system import memory_file
-from .messages import CheckpointError, Holding, Key, Kind, Step
+from .messages import SMALL_PART, CheckpointError, Holding, Key, Kind, Step
 
 HEADROOM = 64 << 20
 """Memory that is left for the workers, whatever a checkpoint needs."""
-_GRANULE = 64 << 10
+_GRANULE = SMALL_PART
 _ids = itertools.count()
 
 
 def require_memory(size: int) -> None:
-    if size > _GRANULE and size > (free := free_memory()) - HEADROOM:
+    if size > SMALL_PART and size > (free := free_memory()) - HEADROOM:
         raise CheckpointError(
             f"A checkpoint needs {size / 2**20:,.0f} MiB more memory, and this node has "
             f"{max(0, free) / 2**20:,.0f} MiB left. A node keeps up to three copies of the state: "

@@ -95,7 +95,7 @@ class Uploader:
         sources: dict[Key, Buffer | Channel] = {}
         roster = self._roster()
         channels = []
-        for peer in roster.others if roster and len(step.kinds) > 1 else ():
+        for peer in roster.others if roster and step.has_ranked_parts else ():
             with contextlib.suppress(OSError):
                 channels.append(channel := holds.enter_context(contextlib.closing(peer.connect())))
                 channel.send(Hold(step))

@@ -33,6 +33,7 @@ ADDRESS_VARIABLE = "FLYTE_ELASTIC_VAULT"
 MAX_REPLICA = 16 << 20
 """A `per_rank` up to this size is copied to the next node before `save` returns, so that it outlives its pod."""
 REPLICA_TIMEOUT = 5.0
+LAST_COMMIT_TIMEOUT = 0.5
 
 
 class SaveListener(Protocol):
@@ -51,11 +52,12 @@ class Round:
         self.savers: dict[Step, set[int]] = defaultdict(set)
         self.neighbour_is_lost = False
 
+    def has_reached(self, step: Step) -> bool:
+        return self.complete is not None and self.complete.version >= step.version
+
     def await_step(self, step: Step, timeout: float) -> bool:
         with self.progress:
-            return self.progress.wait_for(
-                lambda: bool(self.complete and self.complete.version >= step.version), timeout
-            )
+            return self.progress.wait_for(lambda: self.has_reached(step), timeout)
 
 
 class Vault:
@@ -83,7 +85,7 @@ class Vault:
         return {ADDRESS_VARIABLE: f"{self._token}:{address}"}
 
     def offer(self) -> Any:
-        self._servers[0].wait_until_idle(0.05)  # A worker's last commit may still be on its way in.
+        self._await_last_commits()
         return msgspec.to_builtins(Offer(self._port, self._token, self.shelf.holdings(), self.files.digest()))
 
     def begin_round(self, number: int, node_rank: int, nodes: Sequence[tuple[str, int, Any]]) -> None:
@@ -97,6 +99,7 @@ class Vault:
         """The first node that is still there uploads, and the others keep their parts at hand until it has."""
         if not self.uploader:
             return
+        self._await_last_commits()
         earlier = self.round.roster.nodes[: self.round.roster.own] if self.round and self.shelf.parts() else ()
         for peer in earlier:
             with contextlib.suppress(OSError, CheckpointError), contextlib.closing(peer.connect(2)) as channel:
@@ -116,7 +119,7 @@ class Vault:
     def note_saved(self, current: Round, step: Step, rank: int) -> None:
         with current.progress:
             current.savers[step].add(rank)
-            if len(current.savers[step]) == len(current.roster.own_ranks):
+            if len(current.savers[step]) == len(current.roster.own_ranks) and not current.has_reached(step):
                 current.complete = step
                 self.shelf.protect(step)
                 current.progress.notify_all()
@@ -153,6 +156,10 @@ class Vault:
 
         if current.roster.neighbour:
             start_thread("share", tell, current.roster.neighbour)
+
+    def _await_last_commits(self) -> None:
+        """Workers that have ended may have left some in their sockets."""
+        self._servers[0].wait_until_idle(LAST_COMMIT_TIMEOUT)
 
     def _catch_up(self, current: Round) -> None:
         """While the workers start, and before the holders move on."""
