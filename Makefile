@@ -3,13 +3,15 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 TOOLS := $(abspath .tools)
 export PATH := $(BIN):$(PATH):$(TOOLS)/bin
+# Modules are compiled when first used: most never are, and pip would spend minutes on them.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos examples image-test tools bytecode
+.PHONY: demo test lint bench chaos examples image-test tools
 
 demo: $(VENV)/.demo
 	python examples/workflow.py
 
-test: $(VENV)/.dev tools bytecode
+test: $(VENV)/.dev tools
 	pytest -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -18,10 +20,10 @@ lint: $(VENV)/.dev
 	mypy
 	lint-imports
 
-bench: $(VENV)/.dev tools bytecode
+bench: $(VENV)/.dev tools
 	python -m benchmarks $(ARGS)
 
-chaos: $(VENV)/.dev tools bytecode
+chaos: $(VENV)/.dev tools
 	CHAOS_FAULTS=50 pytest -s --timeout 3600 tests/test_chaos.py $(ARGS)
 
 examples: $(VENV)/.dev
@@ -36,10 +38,6 @@ tools:
 		micromamba create -y -q -p $(TOOLS) -c conda-forge etcd minio-server kubernetes-server kubernetes-client; \
 	fi
 
-# As an installed package has it. Under PYTHONDONTWRITEBYTECODE, every process would compile the source again.
-bytecode: $(VENV)/.dev
-	@python -m compileall -q flytekitplugins_elastic
-
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -48,5 +46,6 @@ $(VENV)/.demo: setup.py | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: setup.py requirements-dev.txt | $(BIN)/python
-	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt -e .
+	$(BIN)/python -c 'import flytekit, torch._dynamo'
 	touch $@
