@@ -14,7 +14,7 @@ CONFIG = {"nproc_per_node": 4, "max_restarts": 100}
 MODELS = {"the tiny model": {}, "24 MiB of state": {"width": 1024, "batch": 512}}
 
 
-def goodput(side: str, model: dict[str, int], save_every: int) -> None:
+def goodput(side: str, model: dict[str, int], save_every: int) -> float:
     with Job(side, CONFIG, save_every=save_every, **model) as job:
         job.start()
         began = job.first_step(rank=3)["time"]
@@ -28,11 +28,13 @@ def goodput(side: str, model: dict[str, int], save_every: int) -> None:
     usual = statistics.median(event["took"] for event in steps)
     kept = {event["step"]: usual if event["first"] else event["took"] for event in steps}
     restarts = sum(event["first"] and event["step"] > 0 for event in steps)
+    share = sum(kept.values()) / DURATION
     print(
-        f"  {side}, saving every {save_every}: {sum(kept.values()) / DURATION:.1%}; "
+        f"  {side}, saving every {save_every}: {share:.1%}; "
         f"{len(kept)} steps of {1000 * usual:.0f} ms, {restarts} restarts",
         flush=True,
     )
+    return share
 
 
 def best_interval(side: str, model: dict[str, int]) -> int:
@@ -43,9 +45,10 @@ def best_interval(side: str, model: dict[str, int]) -> int:
     return max(1, round(math.sqrt(2 * save * KILL_INTERVAL) / step))
 
 
-def main(_: int) -> None:
+def main(repeats: int) -> None:
     for name, model in MODELS.items():
         print(name)
-        for side in ("ours", "incumbent"):
-            goodput(side, model, best_interval(side, model))
+        shares = [goodput("ours", model, best_interval("ours", model)) for _ in range(repeats)]
+        print(f"  ours, the median: {statistics.median(shares):.1%}")
+        goodput("incumbent", model, best_interval("incumbent", model))
         goodput("ours", model, save_every=1)
