@@ -17,7 +17,7 @@ test: $(VENV)/.dev tools
 lint: $(VENV)/.dev
 	ruff check .
 	ruff format --check .
-	mypy
+	mypy --num-workers 2
 	lint-imports
 
 bench: $(VENV)/.dev tools
