@@ -20,6 +20,13 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_programs():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests/startup"), prepend=os.pathsep)
+        yield
+
+
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     from servers import Minio

@@ -8,9 +8,12 @@ from servers import wait_for
 from testbed import Job
 
 from flytekitplugins_elastic import Elastic
+from flytekitplugins_elastic.flyte.run import WORKER_LIBRARIES
 
 QUICK = {"keep_alive_interval": 1, "last_call_timeout": 300}
 """No round may need the last call, unless its test shortens it: that would outlast the test."""
+WITHOUT_DYNAMO = {"start_method": "forkserver", "preload": ("torch", *WORKER_LIBRARIES)}
+"""The warm process, less its dearest import, which the puppet has no use for."""
 
 
 @dataclass
@@ -26,7 +29,7 @@ class Show:
     def __init__(self, folder, network, backend, nnodes, rdzv=None, env=None, name="job", **options):
         folder.mkdir(parents=True, exist_ok=True)
         self.stage, self._seen = folder, set()
-        config = Elastic(nnodes=nnodes, rdzv_configs=QUICK | (rdzv or {}), **backend, **options)
+        config = Elastic(nnodes=nnodes, rdzv_configs=QUICK | (rdzv or {}), **backend, **WITHOUT_DYNAMO, **options)
         env = {"PUPPET_STAGE": str(folder), **(env or {})}
         inputs = {"greeting": puppet.Text("hello")}
         self.job = Job.of_task(puppet.train.with_config(config), inputs, folder, network, env, name=name)

@@ -152,7 +152,8 @@ class Job:
             "prevCheckpointPrefix": '""',
             **(paths or {}),
         }
-        env = {"PYTHONPATH": os.path.dirname(task.task_function.__code__.co_filename), **(env or {})}
+        source = os.path.dirname(task.task_function.__code__.co_filename)
+        env = {"PYTHONPATH": os.pathsep.join([source, os.environ["PYTHONPATH"]]), **(env or {})}
         manifest = manifest_of(serialize(task), name)
         return cls(manifest, folder, network, paths, lambda: {p.name: p.read_bytes() for p in outputs.iterdir()}, env)
 
