@@ -58,11 +58,7 @@ def test_ranks_that_finish_apart_and_an_output_that_is_slow_to_store(stage):
     assert job.stored_files == ["outputs.pb"]
 
 
-@pytest.mark.parametrize(
-    ("backend", "order", "env"),
-    [("c10d", "raise", {}), ("etcd-v3", "raise recoverable", {"_F_DES": "Earliest"})],
-    indirect=["backend"],
-)
+@pytest.mark.parametrize(("order", "env"), [("raise", {}), ("raise recoverable", {"_F_DES": "Earliest"})])
 def test_a_failure_spends_one_restart_until_they_run_out(stage, order, env):
     show, job = stage(2, nproc_per_node=2, max_restarts=1, env=env)
     job.start()
