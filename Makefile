@@ -45,6 +45,7 @@ $(VENV)/.demo: setup.py | $(BIN)/python
 	$(BIN)/pip install -q $$(grep '^torch==' requirements-dev.txt) -e '.[examples]'
 	touch $@
 
+# The import compiles the largest libraries once, so that no test or benchmark pays for it.
 $(VENV)/.dev: setup.py requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install -q --no-compile -r requirements-dev.txt -e .
 	$(BIN)/python -c 'import flytekit, torch._dynamo'
