@@ -24,7 +24,7 @@ bench: $(VENV)/.dev tools
 	python -m benchmarks $(ARGS)
 
 chaos: $(VENV)/.dev tools
-	CHAOS_FAULTS=50 pytest -s --timeout 3600 tests/test_chaos.py $(ARGS)
+	CHAOS_FAULTS=50 pytest -s --timeout 3600 tests/engine/test_chaos.py $(ARGS)
 
 examples: $(VENV)/.dev
 	ALL_EXAMPLES=1 pytest tests/test_examples.py $(ARGS)

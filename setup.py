@@ -28,7 +28,7 @@ setup(
     extras_require={"examples": ["scikit-learn"]},
     entry_points={
         "console_scripts": ["flyte-elastic = flytekitplugins_elastic.cli:main"],
-        "fsspec.specs": ["elastic-agent = flytekitplugins_elastic.checkpoint.filesystem:AgentFileSystem"],
+        "fsspec.specs": ["elastic-agent = flytekitplugins_elastic.checkpoint.client.filesystem:AgentFileSystem"],
         "torchrun.handlers": ["etcd-v3 = flytekitplugins_elastic.torchrun:etcd_v3"],
     },
     classifiers=[

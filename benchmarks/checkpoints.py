@@ -1,4 +1,4 @@
-"""Saving and loading, each beside the least that it could cost. The vaults are in processes of their own."""
+"""Saving and loading, each beside the least that it could cost. The servers are in processes of their own."""
 
 import contextlib
 import ctypes
@@ -16,16 +16,16 @@ import psutil
 import torch
 import torch.distributed.checkpoint as dcp
 
-from flytekitplugins_elastic.checkpoint.client import Client
-from flytekitplugins_elastic.checkpoint.session import Session
-from flytekitplugins_elastic.checkpoint.vault import ADDRESS_VARIABLE, Vault
+from flytekitplugins_elastic.checkpoint.client.connection import Client
+from flytekitplugins_elastic.checkpoint.client.session import Session
+from flytekitplugins_elastic.checkpoint.server.server import ADDRESS_VARIABLE, CheckpointServer
 
 MIB = 2**20
 
 
 def serve(orders: Connection) -> None:
-    """Runs a vault, and the sending end of the raw socket."""
-    vault = Vault()
+    """Runs a server, and the sending end of the raw socket."""
+    server = CheckpointServer()
     while True:
         method, arguments = orders.recv()
         if method == "send_raw":
@@ -36,7 +36,7 @@ def serve(orders: Connection) -> None:
                 connection.recv(1)
                 connection.sendall(data)
         else:
-            orders.send(getattr(vault, method)(*arguments))
+            orders.send(getattr(server, method)(*arguments))
 
 
 class Node:

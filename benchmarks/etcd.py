@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.servers import Etcd
+from tests.support.servers import Etcd
 
 
 @contextlib.contextmanager

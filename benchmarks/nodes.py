@@ -5,7 +5,7 @@ import signal
 import time
 from functools import partial
 
-from tests.servers import unused_port
+from tests.support.servers import unused_port
 
 from .etcd import etcd_endpoints
 from .harness import Job, compare, medians, signal_all, tree

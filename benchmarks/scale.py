@@ -10,12 +10,12 @@ from multiprocessing.connection import Connection
 import msgspec
 
 from flytekitplugins_elastic.config import NodeRange
-from flytekitplugins_elastic.rendezvous.backends import open_membership
-from flytekitplugins_elastic.rendezvous.handler import Rendezvous
-from flytekitplugins_elastic.rendezvous.membership import JoinSpec
-from flytekitplugins_elastic.rendezvous.messages import View
+from flytekitplugins_elastic.engine.protocol.messages import View
+from flytekitplugins_elastic.engine.rendezvous.backends import open_membership
+from flytekitplugins_elastic.engine.rendezvous.handler import Rendezvous
+from flytekitplugins_elastic.engine.rendezvous.membership import JoinSpec
 from flytekitplugins_elastic.system import start_thread
-from tests.servers import unused_port
+from tests.support.servers import unused_port
 
 from .etcd import etcd_endpoints
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import checkpoint
-    from .checkpoint.sampler import ElasticSampler
     from .config import CleanPodPolicy, Elastic, RestartPolicy, RunPolicy
-    from .flyte.errors import WorkerFailedError
-    from .flyte.script import ElasticScript
+    from .flyte1.errors import WorkerFailedError
+    from .flyte1.script import ElasticScript
+    from .frameworks.sampler import ElasticSampler
     from .progress import heartbeat
 
 __all__ = [
@@ -29,12 +29,12 @@ __all__ = [
 
 _HOMES = {
     "CleanPodPolicy": ".config",
-    "Elastic": ".flyte.task",  # Importing it from there registers the task plugin.
-    "ElasticSampler": ".checkpoint.sampler",
-    "ElasticScript": ".flyte.script",
+    "Elastic": ".flyte1.task",  # Importing it from there registers the task plugin.
+    "ElasticSampler": ".frameworks.sampler",
+    "ElasticScript": ".flyte1.script",
     "RestartPolicy": ".config",
     "RunPolicy": ".config",
-    "WorkerFailedError": ".flyte.errors",
+    "WorkerFailedError": ".flyte1.errors",
     "heartbeat": ".progress",
 }
 

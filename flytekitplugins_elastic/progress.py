@@ -11,7 +11,7 @@ _SIZE = 16
 _BEATS, _LAST_BEAT = 0, 1
 
 
-class Pulse:
+class ProgressCounter:
     """One worker's count of heartbeats, and the time of the last."""
 
     def __init__(self, fd: int) -> None:
@@ -31,18 +31,18 @@ class Pulse:
         self._cells[_BEATS] += 1
 
 
-_reporting: tuple[Pulse, Callable[[], None]] | None = None
+_reporting: tuple[ProgressCounter, Callable[[], None]] | None = None
 
 
-def report_to(pulse: Pulse, on_first_beat: Callable[[], None]) -> None:
+def report_to(counter: ProgressCounter, on_first_beat: Callable[[], None]) -> None:
     global _reporting
-    _reporting = pulse, on_first_beat
+    _reporting = counter, on_first_beat
 
 
 def heartbeat() -> None:
     """Tells the agent that this worker makes progress. Outside an Elastic task it does nothing."""
     if _reporting is not None:
-        pulse, on_first_beat = _reporting
-        pulse.beat()
-        if pulse.beats == 1:
+        counter, on_first_beat = _reporting
+        counter.beat()
+        if counter.beats == 1:
             on_first_beat()

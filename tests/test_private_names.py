@@ -10,8 +10,8 @@ from flytekit.bin.entrypoint import setup_execution
 from flytekit.core.node import Node
 
 from flytekitplugins_elastic import Elastic
-from flytekitplugins_elastic.flyte import internals
-from flytekitplugins_elastic.rendezvous.foreign import find_creator
+from flytekitplugins_elastic.engine.rendezvous.torch_adapter import find_creator
+from flytekitplugins_elastic.flyte1 import internals
 
 
 def test_the_execution_context(tmp_path, monkeypatch):
@@ -49,7 +49,7 @@ def test_a_dtensors_extent():
     def extents() -> list[list[list[int]]]:
         from torch.distributed.tensor import Shard, distribute_tensor
 
-        from flytekitplugins_elastic.checkpoint.sharded import _extent
+        from flytekitplugins_elastic.checkpoint.client.sharded import _extent
 
         dist.init_process_group("gloo")
         tensor, found = distribute_tensor(torch.zeros(2, 5), dist.init_device_mesh("cpu", (2,)), [Shard(1)]), [0, 0]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .session import Session
+    from .client.session import Session
 
 __all__ = ["load", "load_per_rank", "reset", "save"]
 
@@ -39,12 +39,12 @@ def load_per_rank() -> Any:
 
 def reset() -> None:
     """Forgets what was saved outside an Elastic task, as between unit tests."""
-    from .client import close_standalone_vault
+    from .client.connection import close_standalone_server
 
-    close_standalone_vault()
+    close_standalone_server()
 
 
 def _session() -> Session:
-    from .session import current_session  # Not above: a task is serialized without torch.
+    from .client.session import current_session  # Not above: a task is serialized without torch.
 
     return current_session()

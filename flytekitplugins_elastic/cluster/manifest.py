@@ -99,17 +99,9 @@ def problems(job: Json) -> list[str]:
     found = []
     if not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name := job["metadata"]["name"]):
         found.append(f"the name {name!r} must start with a letter and have at most 63 of a-z, 0-9 and '-'")
-    elastic, roles = job["spec"]["elasticPolicy"], job["spec"]["pytorchReplicaSpecs"]
-    low, high = elastic["minReplicas"], elastic["maxReplicas"]
-    if not 1 <= low <= high:
-        found.append(f"minReplicas is {low}, but must be from 1 to maxReplicas, {high}")
-    if list(roles) != [ROLE]:
-        return [*found, f"an elastic job's only replica role is {ROLE}, but this has {', '.join(roles) or 'none'}"]
-    if low <= high and not low <= roles[ROLE]["replicas"] <= high:
-        found.append(f"{roles[ROLE]['replicas']} replicas are outside {low}:{high}")
-    containers = roles[ROLE]["template"]["spec"]["containers"]
-    if (count := [container["name"] for container in containers].count(CONTAINER)) != 1:
-        found.append(f"exactly one container must be named {CONTAINER!r}, as Flyte names the primary, but {count} are")
+    containers = job["spec"]["pytorchReplicaSpecs"][ROLE]["template"]["spec"]["containers"]
+    if [container["name"] for container in containers].count(CONTAINER) > 1:
+        found.append(f"Flyte names the primary container {CONTAINER!r}, so give the sidecar of that name another")
     return found + [f"container {each['name']!r} has no image" for each in containers if not each.get("image")]
 
 

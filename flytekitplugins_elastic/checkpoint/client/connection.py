@@ -1,0 +1,74 @@
+"""A process's connection to its node's server. Outside an Elastic task, the process is given one of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from ..format.channel import Channel
+from ..format.messages import CheckpointError, Greet
+from ..server.server import ADDRESS_VARIABLE, CheckpointServer
+
+
+class Client:
+    def __init__(self, address: str, rank: int, local_rank: int, world_size: int) -> None:
+        self.rank, self.local_rank, self.world_size = rank, local_rank, world_size
+        self._token, _, self._address = address.replace("@", "\0").partition(":")
+        self._lock = threading.RLock()
+        self._channel: Channel | None = None
+        with self.conversation() as channel:
+            self.round: int = channel.ask(Greet(), int)
+
+    @contextlib.contextmanager
+    def conversation(self) -> Iterator[Channel]:
+        """One that is cut short ends the connection, and the server then drops what was half written."""
+        with self._lock:
+            channel, self._channel = self._channel or Channel.open(self._address, self._token, None), None
+            try:
+                yield channel
+            except BaseException:
+                channel.close()
+                raise
+            if self._channel:  # A signal handler has had a conversation inside this one.
+                self._channel.close()
+            self._channel = channel
+
+
+_client: Client | None = None
+_standalone: tuple[CheckpointServer, str] | None = None
+_lock = threading.Lock()
+
+
+def current_client() -> Client:
+    global _client, _standalone
+    with _lock:
+        if _client is None and ADDRESS_VARIABLE in os.environ:
+            ranks = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+            _client = Client(os.environ[ADDRESS_VARIABLE], *ranks)
+        elif _client is None:
+            if _standalone is None:
+                server = CheckpointServer()
+                _standalone = server, server.open(None)[ADDRESS_VARIABLE]
+                server.begin_round(1, 0, [("", 1, server.offer())])
+            _client = Client(_standalone[1], rank=0, local_rank=0, world_size=1)
+        return _client
+
+
+def close_standalone_server() -> None:
+    global _client, _standalone
+    if ADDRESS_VARIABLE in os.environ:
+        raise CheckpointError("reset() is for unit tests: inside an Elastic task, checkpoints end with the task.")
+    with _lock:
+        if _standalone:
+            _standalone[0].close()
+        _client = _standalone = None
+
+
+def _forget_after_fork() -> None:
+    global _client, _lock
+    _client, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

@@ -1,0 +1,1 @@
+"""How checkpoints lie in memory and travel over sockets."""

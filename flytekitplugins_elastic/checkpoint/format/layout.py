@@ -1,0 +1,201 @@
+"""How one part of a checkpoint lies in a memory file: a preamble, the tensors' bytes, then a JSON header."""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+import struct
+import weakref
+from typing import Any
+
+import torch
+
+from ...log import logger
+from ...system import memory_at, memory_file, populate, read_into
+from .tree import Flat, dtype_named, unflatten
+
+_PREAMBLE = struct.Struct("<QQ")
+"""The header's offset and length."""
+_ALIGNMENT = 64
+
+_Entry = tuple[torch.dtype, tuple[int, ...], int]
+"""A tensor's dtype, shape and offset. Tied tensors have the same offset."""
+
+
+def map_file(fd: int, size: int) -> mmap.mmap:
+    """All at once: that is several times faster than a page fault for each page."""
+    return mmap.mmap(fd, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+
+
+class Layout:
+    """Where each tensor goes. It is kept from save to save, since working it out costs more than a small copy."""
+
+    def __init__(self, signature: tuple[Any, ...]) -> None:
+        self.signature = signature
+        dtypes, shapes, twins = signature
+        self.entries: list[_Entry] = []
+        self.own = [index for index in range(len(dtypes)) if index not in twins]
+        self.end = _ALIGNMENT
+        for index, (dtype, shape) in enumerate(zip(dtypes, shapes, strict=True)):
+            if index in twins:
+                self.entries.append(self.entries[twins[index]])
+            else:
+                self.entries.append((dtype, tuple(shape), self.end))
+                self.end += (shape.numel() * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
+        self.table = json.dumps([(str(dtype), shape, offset) for dtype, shape, offset in self.entries])
+
+    @classmethod
+    def of(cls, tensors: list[torch.Tensor], last: Layout | None) -> Layout:
+        signature = [tensor.dtype for tensor in tensors], [tensor.shape for tensor in tensors], _find_twins(tensors)
+        return last if last and last.signature == signature else cls(signature)
+
+
+class Packed:
+    """A value that is ready to be copied."""
+
+    def __init__(self, flat: Flat, last: Layout | None = None) -> None:
+        self.tensors = flat.tensors
+        self.layout = Layout.of(flat.tensors, last)
+        self.header = f"[{json.dumps(flat.skeleton, check_circular=False)},{self.layout.table}]".encode()
+        self.size = self.layout.end + len(self.header)
+
+
+class Target:
+    """A memory file that is written again and again."""
+
+    def __init__(self, fd: int) -> None:
+        self.capacity = os.fstat(fd).st_size
+        self._memory = map_file(fd, self.capacity)
+        self._layout: Layout | None = None
+        self._views: list[torch.Tensor] = []
+        self._gpus: set[torch.device] = set()
+        self._is_pinned = False
+
+    def write(self, packed: Packed) -> None:
+        layout, sources = packed.layout, packed.tensors
+        if len(layout.own) < len(sources):
+            sources = [sources[index] for index in layout.own]
+        gpus = {source.device for source in sources if source.is_cuda} if torch.cuda.is_initialized() else set()
+        if gpus and not self._is_pinned:
+            self._pin()
+        with torch.inference_mode():
+            if layout is not self._layout:
+                self._layout, self._views = layout, [_view(self._memory, layout.entries[i]) for i in layout.own]
+            for view, source in zip(self._views, sources, strict=True):
+                try:
+                    view.copy_(source, bool(gpus) and source.is_cuda)
+                except (NotImplementedError, RuntimeError):
+                    _as_bits(view).copy_(_as_bits(source))
+        for gpu in gpus:
+            torch.cuda.current_stream(gpu).synchronize()
+        self._memory[layout.end : packed.size] = packed.header
+        _PREAMBLE.pack_into(self._memory, 0, layout.end, len(packed.header))
+
+    def _pin(self) -> None:
+        """The GPU then writes here directly, about four times as fast."""
+        self._is_pinned = True
+        runtime, whole = torch.cuda.cudart(), torch.frombuffer(self._memory, dtype=torch.uint8)
+        if status := int(runtime.cudaHostRegister(whole.data_ptr(), self.capacity, 0)):
+            logger.warning("checkpoint memory cannot be pinned (CUDA error %d), so saves will be slower", status)
+        else:
+            weakref.finalize(self, lambda: runtime.cudaHostUnregister(whole.data_ptr())).atexit = False
+
+
+class Scratch(Target):
+    """A target in this process's own memory."""
+
+    def __init__(self, capacity: int) -> None:
+        with open(memory_file("scratch"), "rb+") as file:
+            file.truncate(capacity)
+            super().__init__(file.fileno())
+
+    def to_bytes(self, packed: Packed) -> bytes:
+        self.write(packed)
+        return self._memory[: packed.size]
+
+
+class Copy:
+    """New tensors for the value that a header describes. Making them is most of the cost, and needs no data yet."""
+
+    def __init__(self, header: str) -> None:
+        self.header = header
+        self._skeleton, table = json.loads(header)
+        entries = _entries_of(table)
+        blanks = {entry: torch.empty(entry[1], dtype=entry[0], device="cpu") for entry in dict.fromkeys(entries)}
+        self._tensors = [blanks[entry] for entry in entries]
+        spans = {offset: (blank.data_ptr(), blank.nbytes) for (_, _, offset), blank in blanks.items()}
+        populate(spans.values())
+        self._targets = {offset: memory_at(*span) for offset, span in spans.items()}
+
+    def fill(self, fd: int) -> Any:
+        """Reads the file, which costs less than mapping it."""
+        for offset, target in self._targets.items():
+            read_into(fd, offset, target)
+        return unflatten(self._skeleton, self._tensors)
+
+
+def read_copy(fd: int, expected: Copy | None = None) -> Any:
+    header = read_header(fd)
+    return (expected if expected and expected.header == header else Copy(header)).fill(fd)
+
+
+def read_views(fd: int, revive: bool = True) -> Any:
+    """The tensors are views of the file, good only while it is held."""
+    skeleton, table = json.loads(read_header(fd))
+    memory, entries = map_file(fd, _read_preamble(fd)[0]), _entries_of(table)
+    views = {entry: _view(memory, entry) for entry in entries}
+    return unflatten(skeleton, [views[entry] for entry in entries], revive)
+
+
+def read_outline(fd: int) -> Any:
+    """The value with each tensor replaced by its shape."""
+    skeleton, table = json.loads(read_header(fd))
+    return unflatten(skeleton, [shape for _, shape, _ in table])
+
+
+def read_header(fd: int) -> str:
+    offset, length = _read_preamble(fd)
+    return os.pread(fd, length, offset).decode()
+
+
+def _read_preamble(fd: int) -> tuple[int, ...]:
+    return _PREAMBLE.unpack(os.pread(fd, _PREAMBLE.size, 0))
+
+
+def _entries_of(table: list[Any]) -> list[_Entry]:
+    dtypes = {name: dtype_named(name) for name in {row[0] for row in table}}
+    return [(dtypes[name], tuple(shape), offset) for name, shape, offset in table]
+
+
+def _view(memory: mmap.mmap, entry: _Entry) -> torch.Tensor:
+    dtype, shape, offset = entry
+    if not (count := math.prod(shape)):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
+    return flat if len(shape) == 1 else flat.view(shape)
+
+
+def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """For the dtypes that torch can hold but not copy."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.dtype.itemsize])
+
+
+def _find_twins(tensors: list[torch.Tensor]) -> dict[int, int]:
+    """Maps each tensor that is tied to an earlier one to that one."""
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    if len(set(addresses)) == len(addresses):
+        return {}
+    first: dict[int, int] = {}
+    return {
+        index: earlier
+        for index, address in enumerate(addresses)
+        if address
+        and (earlier := first.setdefault(address, index)) != index
+        and _is_same(tensors[earlier], tensors[index])
+    }
+
+
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return len({(t.device, t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()) for t in (a, b)}) == 1

@@ -1,0 +1,1 @@
+"""The part of checkpointing that runs in the agent."""

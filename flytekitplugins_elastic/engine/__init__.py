@@ -1,0 +1,1 @@
+"""Runs one node of a job. It knows no Flyte."""

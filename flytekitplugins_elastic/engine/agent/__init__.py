@@ -1,0 +1,1 @@
+"""What runs in the agent: its loop, its workers' processes and their output."""

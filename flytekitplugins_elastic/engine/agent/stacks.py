@@ -1,0 +1,62 @@
+"""Asks hung workers where they are. faulthandler answers even from inside native code."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from ...system import read_all
+from ..protocol.messages import Stack
+from ..worker.main import DUMP_STACKS
+from .process import Process
+
+ANSWER_TIMEOUT = 3.0
+MAX_FRAMES = 12
+
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_OUR_CALLERS = tuple(str(Path(__file__).parents[2] / package) + os.sep for package in ("engine", "flyte1"))
+
+
+def collect_stacks(workers: Sequence[tuple[Process, int]]) -> tuple[Stack, ...]:
+    stopped = [_is_stopped(process) for process, _ in workers]
+    for process, _ in workers:
+        process.send_signal(DUMP_STACKS)
+        process.send_signal(signal.SIGCONT)  # A stopped process answers first thing when it wakes.
+    # A signal handler cannot announce that it has finished, so its file is read until it stops growing.
+    deadline = time.monotonic() + ANSWER_TIMEOUT
+    dumps: list[bytes] = []
+    while time.monotonic() < deadline:
+        time.sleep(0.05)
+        earlier, dumps = dumps, [read_all(process.stacks) for process, _ in workers]
+        if all(dumps) and dumps == earlier:
+            break
+    return tuple(
+        Stack((process.spec.rank,), process.spec.host, _main_thread(dump.decode(errors="replace")), beats, was_stopped)
+        for (process, beats), dump, was_stopped in zip(workers, dumps, stopped, strict=True)
+    )
+
+
+def _is_stopped(process: Process) -> bool:
+    try:
+        return process.pid is not None and psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def _main_thread(dump: str) -> str:
+    """faulthandler lists the main thread last, and its innermost frame first."""
+    frames = []
+    for path, line, function in _FRAME.findall(dump.strip().rpartition("\n\n")[2]):
+        if path.startswith(_OUR_CALLERS):
+            break
+        frames.append(f'  File "{path}", line {line}, in {function}\n    {linecache.getline(path, int(line)).strip()}')
+    if len(frames) > MAX_FRAMES:
+        frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = ["  [...]"]
+    return "\n".join(reversed(frames)) or "  (no answer)"

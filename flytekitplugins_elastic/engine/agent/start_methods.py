@@ -1,0 +1,212 @@
+"""The start methods. They differ only in where the supervisor's process comes from."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import json
+import os
+import select
+import socket
+import stat
+import subprocess
+import sys
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
+
+from ...log import logger
+from ...system import start_thread
+from ..worker import supervisor
+from ..worker.failures import SetupError
+from ..worker.warm import Readiness
+
+IMPORT_TIMEOUT = 600
+MAX_WARM_PROCESSES = 2
+"""Tasks of one worker and of several differ in OMP_NUM_THREADS, and a workflow may have both."""
+
+# Native code reads these as it loads, where the warm process cannot see it.
+_READ_BY_NATIVE_CODE = (
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "MALLOC_", "LD_", "DYLD_"),
+    *("TORCH", "PYTORCH_", "C10_", "GLOG_", "GRPC_", "PYTHON", "LC_", "LANG", "TZ"),
+)
+
+Reaper = Callable[[], object]
+
+
+class StartMethod(ABC):
+    shared_fds: Sequence[int] = ()
+    """What another process needs to start workers the same way: see `start_method_from`."""
+
+    def wait_until_ready(self) -> None:  # noqa: B027
+        pass
+
+    @abstractmethod
+    def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
+        """Starts a supervisor. The result is to be called once it has ended."""
+
+
+class SpawnMethod(StartMethod):
+    def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
+        return _python("supervisor", [str(fd) for fd in fds], fds, env).wait
+
+
+class ForkMethod(StartMethod):
+    def wait_until_ready(self) -> None:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.cuda.is_initialized():
+            raise SetupError('This process has used CUDA, which its forks then cannot: use start_method="warm".')
+
+    def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
+        pids: list[int] = []
+        # OpenMP keeps a pool for each thread, and a fork of one that has a pool waits for it forever.
+        start_thread("fork", lambda: pids.append(self._fork(fds))).join()
+        return lambda: os.waitpid(pids[0], 0)
+
+    @staticmethod
+    def _fork(fds: Sequence[int]) -> int:
+        if pid := os.fork():
+            return pid
+        threading.current_thread().name, threading.current_thread()._daemonic = "MainThread", False  # type: ignore[attr-defined]
+        atexit._clear()
+        gc.freeze()
+        # A copy of the agent's sockets would hide its death. Their numbers stay taken, as objects still hold them.
+        placeholder = os.open(os.devnull, os.O_RDWR)
+        for fd in {int(name) for name in os.listdir("/dev/fd")} - {0, 1, 2, *fds}:
+            with contextlib.suppress(OSError):
+                if stat.S_ISSOCK(os.fstat(fd).st_mode):
+                    os.dup2(placeholder, fd, inheritable=False)
+        supervisor.run(fds, forked_from_caller=True)
+
+
+class WarmMethod(StartMethod):
+    """Asks a warm process for a fork."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self.shared_fds = (control.fileno(),)
+
+    def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
+        socket.send_fds(self._control, [b"f"], fds)
+        return lambda: None
+
+
+class _WarmProcess(WarmMethod):
+    def __init__(self, required: Sequence[str], preload: Sequence[str], env: Mapping[str, str]) -> None:
+        self._modules, self._env, self._lock = (tuple(required), tuple(preload)), dict(env), threading.Lock()
+        self._launch()
+
+    def _launch(self) -> None:
+        ours, theirs = socket.socketpair()
+        super().__init__(ours)
+        required, preload = self._modules
+        with theirs:
+            arguments = [str(theirs.fileno()), str(os.getpid()), " ".join(required), *preload]
+            self._process = _python("warm", arguments, [theirs.fileno()], self._env)
+        self._readiness: Readiness | None = None
+        self._received = b""
+
+    def suits(self, required: Sequence[str], preload: Sequence[str], env: Mapping[str, str]) -> bool:
+        if self._modules != (tuple(required), tuple(preload)) or self._process.poll() is not None:
+            return False
+        if self._readiness is None:
+            return env == self._env
+        native = (name for name in {*env, *self._env} if name.startswith(_READ_BY_NATIVE_CODE))
+        same = all(env.get(name) == self._env.get(name) for name in (*native, *self._readiness.variables_read))
+        return same and not self._readiness.problem
+
+    def wait_until_ready(self) -> None:
+        with self._lock:
+            if self._process.poll() is not None and self._readiness:
+                self._control.close()
+                self._launch()
+            readiness = self._readiness = self._readiness or self._read_readiness()
+        if readiness.problem:
+            raise SetupError(readiness.problem)
+
+    def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
+        self.wait_until_ready()  # It may have been killed since the last round.
+        return super().start(fds, env)
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _read_readiness(self) -> Readiness:
+        modules = ", ".join(name for group in self._modules for name in group)
+        deadline = time.monotonic() + IMPORT_TIMEOUT
+        while not self._received.endswith(b"\n"):
+            if not _is_readable(self._control, 30):
+                if time.monotonic() > deadline:
+                    self.stop()
+                    return Readiness(problem=f"Importing {modules} took over {IMPORT_TIMEOUT} s.")
+                logger.info("waiting for the warm process to import %s", modules)
+            elif data := self._control.recv(65536):
+                self._received += data
+            else:
+                return Readiness(
+                    problem=f"The warm process ended with status {self._process.wait()} importing {modules}."
+                )
+        return msgspec.json.decode(self._received, type=Readiness)
+
+
+_warm_processes: list[_WarmProcess] = []
+_warm_lock = threading.Lock()
+
+
+def start_method_for(
+    method: str, libraries: Sequence[str], preload: Sequence[str], env: Mapping[str, str]
+) -> StartMethod:
+    """Returns at once. A warm process imports in the background, and is kept for later calls."""
+    if method in ("spawn", "fork"):
+        return start_method_from(method, ())
+    required = ("torch", "torch._dynamo", *libraries) if method == "warm" else ()
+    with _warm_lock:
+        warm = next((process for process in _warm_processes if process.suits(required, preload, env)), None)
+        if warm is None:
+            warm = _WarmProcess(required, preload, env)
+        else:
+            _warm_processes.remove(warm)
+        _warm_processes.append(warm)
+        # One that is still in use lives on with its user, and ends when its socket is collected.
+        for evicted in _warm_processes[:-MAX_WARM_PROCESSES]:
+            _warm_processes.remove(evicted)
+            start_thread("reaper", evicted._process.wait)
+    return warm
+
+
+def start_method_from(method: str, shared_fds: Sequence[int]) -> StartMethod:
+    if shared_fds:
+        return WarmMethod(socket.socket(fileno=shared_fds[0]))
+    return ForkMethod() if method == "fork" else SpawnMethod()
+
+
+@atexit.register
+def _stop_warm_processes() -> None:
+    while _warm_processes:
+        _warm_processes.pop().stop()
+
+
+os.register_at_fork(after_in_child=_warm_processes.clear)
+
+
+def _is_readable(connection: socket.socket, timeout: float) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(timeout * 1000))
+
+
+def _python(module: str, arguments: list[str], fds: Sequence[int], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    name = f"{supervisor.__package__}.{module}"
+    code = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {name} import main; main()"
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", code, json.dumps([str(entry) for entry in sys.path]), *arguments],
+        stdin=subprocess.DEVNULL,
+        env=env,
+        pass_fds=fds,
+        start_new_session=module == "warm",  # Out of reach of Ctrl-C. A supervisor starts its own.
+    )

@@ -1,0 +1,1 @@
+"""The job's rules, as pure functions: no socket, thread, clock or torch."""

@@ -1,0 +1,151 @@
+"""What nodes tell each other, as JSON.
+
+Each node posts a `Report` about itself. The leader publishes a `View` of the job. Both describe the
+present rather than a change, so either can be repeated, skipped, or posted again to a wiped store.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Stack(Message, frozen=True):
+    """Where some ranks were when the job hung."""
+
+    ranks: tuple[int, ...]
+    host: str
+    text: str
+    beats: int = 0
+    stopped: bool = False
+
+
+class Failure(Message, frozen=True):
+    kind: Literal["exception", "exit", "hang", "setup", "timeout"]
+    message: str
+    time: float
+    host: str = ""
+    rank: int | None = None
+    type_module: str = ""
+    type_name: str = ""
+    trace: str = ""
+    output: str = ""
+    """The rank's last lines."""
+    recoverable: bool = False
+    symptom: bool = False
+    """It looks like the result of a peer's trouble, as "connection closed" does."""
+    stacks: tuple[Stack, ...] = ()
+
+    @property
+    def headline(self) -> str:
+        where = self.host if self.rank is None else f"rank {self.rank} on {self.host}"
+        what = f"raised {self.type_name}: {self.message}" if self.type_name else self.message
+        return f"{where} {what}".strip()
+
+
+class Node(Message, frozen=True):
+    id: str
+    """New for each start of a pod."""
+    name: str
+    number: int | None = None
+    """The pod's number or the node's rank, which orders the ranks."""
+    host: str = ""
+    heartbeat_port: int = 0
+
+
+class Offer(Message, frozen=True):
+    """What a node brings to one round. It makes a new offer for each."""
+
+    id: str
+    nproc: int = 1
+    store_port: int = 0
+    """Already listening, in case this node gets rank 0 and must host the workers' store."""
+    services: dict[str, Any] = {}
+
+
+class Status(str, Enum):
+    PREPARING = "preparing"
+    UNFIT = "unfit"
+    READY = "ready"
+    RUNNING = "running"
+    FAILED = "failed"
+    DONE = "done"
+    STORING = "storing"
+    STORED = "stored"
+    LEFT = "left"
+
+
+class NodeStatus(Message, frozen=True):
+    status: Status
+    offer: Offer | None = None
+    failure: Failure | None = None
+    stacks: tuple[Stack, ...] = ()
+
+
+class JobCounters(Message, frozen=True):
+    """What a node remembers of the job, from which a wiped store is restored."""
+
+    round: int = 0
+    restarts: int = 0
+    nodes: int = 0
+
+
+class Report(Message, frozen=True):
+    node: Node
+    standing: NodeStatus
+    tally: JobCounters = JobCounters()
+
+
+class Member(Message, frozen=True):
+    node: Node
+    offer: Offer
+
+
+class Phase(str, Enum):
+    GATHERING = "gathering"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    CLOSING = "closing"
+    """The writer prepares the job's outputs or its error."""
+    STORING = "storing"
+    """The writer has asked once more, and may store them."""
+    CLOSED = "closed"
+
+    @property
+    def is_ending(self) -> bool:
+        return self in (Phase.CLOSING, Phase.STORING, Phase.CLOSED)
+
+
+class View(Message, frozen=True):
+    phase: Phase = Phase.GATHERING
+    round: int = 0
+    round_id: str = ""
+    restarts: int = 0
+    members: tuple[Member, ...] = ()
+    """Of the current or last round, in rank order."""
+    awaited: int = 0
+    """With fewer nodes than this, a round starts only after the last call."""
+    reason: str = ""
+    """Why the last round stopped."""
+    cause: Failure | None = None
+    """The failure that stopped it, if one did. From `CLOSING` on, the job's error."""
+    notice: str = ""
+    """What a long gathering waits for."""
+    writer: str = ""
+    dropped: tuple[str, ...] = ()
+    """Nodes that count as gone until they report again."""
+    excused: tuple[str, ...] = ()
+    """Members that went after their workers had finished, and that the round can do without."""
+
+    def rank_of(self, offer: Offer | None) -> int | None:
+        return next((i for i, member in enumerate(self.members) if offer and member.offer.id == offer.id), None)
+
+    @property
+    def world_size(self) -> int:
+        return sum(member.offer.nproc for member in self.members)

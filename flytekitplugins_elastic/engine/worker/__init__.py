@@ -1,0 +1,1 @@
+"""What runs in the warm process, in supervisors and in workers."""

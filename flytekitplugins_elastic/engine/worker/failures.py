@@ -1,0 +1,101 @@
+"""Turns an exception or an exit status into a `Failure` that other nodes can read."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..protocol.messages import Failure
+
+MAX_MESSAGE, MAX_TRACE = 4_000, 16_000
+
+_OUR_CODE = str(Path(__file__).parents[2]) + os.sep
+_COLLECTIVE_TROUBLE = re.compile(r"gloo|nccl|closed by peer|reset by peer|Dist(Network|Store|Backend)Error", re.I)
+_SIGNAL_HINTS = {
+    signal.SIGKILL: "This usually means that it ran out of memory: raise the task's memory limit, or use less.",
+    signal.SIGBUS: "This often means that /dev/shm or a disk is full.",
+}
+
+
+class SetupError(Exception):
+    """The task cannot start as it is written. Its message is all that the user needs."""
+
+
+class UnguardedCall(BaseException):
+    """A `SetupError` that the script's own `except Exception` cannot swallow."""
+
+
+class Recoverable(Exception):  # noqa: N818
+    """Wraps an exception after which the whole task is worth trying again."""
+
+
+def describe_exception(error: BaseException, rank: int | None, host: str) -> Failure:
+    now = time.time()
+    recoverable = isinstance(error, Recoverable)
+    error = unwrap(error)
+    if isinstance(error, SetupError | UnguardedCall):
+        return Failure("setup", str(error), now)
+    if isinstance(error, SystemExit):
+        message = f"called sys.exit({error.code!r})" + ("" if exit_status(error) else " instead of returning")
+        return Failure("exit", message, now, host, rank, trace=_trace(error))
+    return Failure(
+        kind="exception",
+        message=_shorten("".join(traceback.format_exception_only(error)).partition(": ")[2].strip(), MAX_MESSAGE),
+        time=now,
+        host=host,
+        rank=rank,
+        type_module=type(error).__module__,
+        type_name=type(error).__qualname__,
+        trace=_trace(error),
+        recoverable=recoverable,
+        symptom=any(isinstance(e, RuntimeError) and _COLLECTIVE_TROUBLE.search(repr(e)) for e in _chain(error)),
+    )
+
+
+def describe_exit(status: int, rank: int, host: str, output: str, is_program: bool) -> Failure:
+    if status >= 0:
+        message = f"exited with status {status}" + ("" if is_program else " before the task's function returned")
+    else:
+        known = -status in signal.Signals.__members__.values()
+        name = signal.Signals(-status).name if known else f"signal {-status}"
+        hint = _SIGNAL_HINTS.get(signal.Signals(-status), "") if known else ""
+        message = f"was killed by {name}. {hint}".strip()
+    # NCCL's watchdog aborts the survivors, and a program only shows its exception as text.
+    may_be_symptom = status == -signal.SIGABRT or (is_program and status > 0)
+    symptom = may_be_symptom and bool(_COLLECTIVE_TROUBLE.search("".join(output.splitlines()[-3:])))
+    return Failure("exit", message, time.time(), host, rank, output=output, symptom=symptom)
+
+
+def unwrap(error: BaseException) -> BaseException:
+    return error.args[0] if isinstance(error, Recoverable) else error
+
+
+def exit_status(error: BaseException) -> int:
+    code = error.code if isinstance(error, SystemExit) else 1
+    return code if isinstance(code, int) else int(code is not None)
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    link: BaseException | None = error
+    for _ in range(10):
+        if link is not None:
+            yield link
+            link = link.__cause__ or link.__context__
+
+
+def _trace(error: BaseException) -> str:
+    """The traceback without our frames, and without the message, which is shown first."""
+    summary = traceback.TracebackException.from_exception(error)
+    summary.stack[:] = [f for f in summary.stack if not f.filename.startswith((_OUR_CODE, "<frozen "))]
+    text = "".join(summary.format()).removesuffix("".join(summary.format_exception_only()))
+    return _shorten(text.rstrip(), MAX_TRACE)
+
+
+def _shorten(text: str, most: int) -> str:
+    text = text.encode(errors="backslashreplace").decode()  # JSON cannot hold a lone surrogate.
+    return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"

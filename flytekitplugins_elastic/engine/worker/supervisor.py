@@ -1,0 +1,117 @@
+"""The parent of one worker. It reports the worker's exit, and leaves nothing of it behind.
+
+Orphans are handed to the supervisor rather than to init, so even a child that starts a session of its
+own is found. The supervisor acts when the agent's socket closes, which a killed agent does too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+import msgspec
+import psutil
+
+from ...system import read_all
+from . import main as worker
+from .wire import Descriptors, Surroundings, WorkerEvent
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl if sys.platform == "linux" else lambda *_: None
+
+
+def run(fds: Sequence[int], forked_from_caller: bool = False) -> NoReturn:
+    """Takes this process over. Descriptors beyond `Descriptors` are passed on to the work."""
+    try:
+        files, extra = Descriptors(*fds[: len(Descriptors._fields)]), fds[len(Descriptors._fields) :]
+        request = Surroundings.decode(read_all(files.request))
+        os.setsid()
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)
+        pid = os.fork()
+        if pid == 0:
+            os.setpgid(0, 0)
+            _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+            os.close(files.supervisor)
+            worker.run(request, files, extra, forked_from_caller)
+        for fd in fds[1:]:
+            os.close(fd)
+        try:
+            _supervise(pid, files.supervisor, request)
+        finally:
+            _sweep(pid)
+    except (BrokenPipeError, ConnectionResetError):
+        pass  # The agent is gone.
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)
+
+
+def _supervise(pid: int, agent: int, request: Surroundings) -> None:
+    wake_reader, wake_writer = os.pipe()
+    os.set_blocking(wake_writer, False)
+    signal.set_wakeup_fd(wake_writer)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    poller = select.poll()
+    poller.register(agent, select.POLLIN)
+    poller.register(wake_reader, select.POLLIN)
+    _tell(agent, WorkerEvent("pid", pid))
+    while (status := _reap(pid)) is None:
+        ready = dict(poller.poll(1000))
+        if wake_reader in ready:
+            os.read(wake_reader, 1024)
+        elif agent in ready:
+            order = os.read(agent, 1)
+            if not order:
+                return
+            _signal(pid, order[0], request.is_program)
+        elif not psutil.pid_exists(request.agent_pid):
+            return  # A fork of the agent is holding its socket open.
+    _tell(agent, WorkerEvent("exit", os.waitstatus_to_exitcode(status)))
+
+
+def _signal(pid: int, number: int, whole_group: bool) -> None:
+    if number == worker.DUMP_STACKS and hasattr(_libc, "tgkill"):
+        _libc.tgkill(pid, pid, number)  # If another thread took it, the main one could run on during the dump.
+        return
+    with contextlib.suppress(ProcessLookupError):
+        (os.killpg if whole_group else os.kill)(pid, number)
+
+
+def _reap(worker_pid: int) -> int | None:
+    """Collects finished orphans, and gives the worker's status once it has one."""
+    while True:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid in (0, worker_pid):
+            return status if pid else None
+
+
+def _sweep(worker_pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(worker_pid, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                for child in psutil.Process().children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        child.kill()
+                os.waitpid(-1, 0)
+
+
+def _tell(agent: int, note: WorkerEvent) -> None:
+    os.write(agent, msgspec.json.encode(note) + b"\n")
+
+
+def main() -> NoReturn:
+    run([int(fd) for fd in sys.argv[2:]])

@@ -1,0 +1,55 @@
+"""What crosses the boundary between an agent and a worker: descriptors, a request, and notes."""
+
+from __future__ import annotations
+
+import json
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from ..protocol.messages import Failure
+
+
+class Descriptors(NamedTuple):
+    """A worker's descriptors. Pickles travel in files that both sides hold, never over a socket."""
+
+    supervisor: int
+    """A socket. Signal numbers go in, the pid and exit status come out, and closing it kills the worker."""
+    stdin: int
+    stdout: int
+    stderr: int
+    notes: int
+    request: int
+    work: int
+    result: int
+    progress: int
+    stacks: int
+
+
+class Surroundings(Struct, frozen=True):
+    """The surroundings of the caller, which a worker takes on before it loads its work."""
+
+    env: dict[str, str]
+    cwd: str
+    path: list[str]
+    argv: list[str]
+    agent_pid: int
+    rank: int
+    host: str
+    is_program: bool = False
+    """It speaks through its exit status, and signals go to its children too, as a shell script needs."""
+
+    # The standard library's JSON, unlike msgspec's, keeps paths and variables that are not UTF-8.
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Surroundings:
+        return cls(**json.loads(data))
+
+
+class WorkerEvent(Struct, frozen=True, omit_defaults=True):
+    kind: Literal["pid", "progress", "returned", "finished", "failed", "exit"]
+    number: int = 0
+    failure: Failure | None = None

@@ -1,1 +1,0 @@
-"""The run report: where the time went, as a Deck, a JSON Lines file and a summary."""

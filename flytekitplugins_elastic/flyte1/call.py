@@ -1,0 +1,59 @@
+"""The work that a worker is given for a function task, and what rank 0 sends back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from flytekit.core.base_task import IgnoreOutputs
+from flytekit.core.context_manager import FlyteContext, OutputMetadata
+from flytekit.deck.deck import Deck, TimeLineDeck
+from flytekit.exceptions.user import FlyteRecoverableException
+
+from ..engine.worker.failures import Recoverable
+from .context import WorkerContext
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any = None
+    decks: list[tuple[str, str]] = field(default_factory=list)
+    metadata: list[tuple[Any, OutputMetadata]] = field(default_factory=list)
+    """flytekit keys this by `id()`, so each entry travels with its object."""
+    ignore_outputs: bool = False
+
+    def deliver(self, ctx: FlyteContext) -> Any:
+        if self.ignore_outputs:
+            raise IgnoreOutputs
+        for name, html in self.decks:
+            Deck(name, html)
+        for output, metadata in self.metadata:
+            if ctx.output_metadata_tracker:
+                ctx.output_metadata_tracker.add(output, metadata)
+        return self.value
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    inputs: dict[str, Any]
+    context: WorkerContext
+
+    def __call__(self) -> Returned:
+        with self.context.enter() as ctx:
+            try:
+                value = self.function(**self.inputs)
+            except IgnoreOutputs:
+                return Returned(ignore_outputs=True)
+            except FlyteRecoverableException as error:
+                raise Recoverable(error) from None
+            return _package(value, ctx)
+
+
+def _package(value: Any, ctx: FlyteContext) -> Returned:
+    assert ctx.user_space_params is not None and ctx.output_metadata_tracker is not None
+    decks = [(deck.name, deck.html) for deck in ctx.user_space_params.decks if not isinstance(deck, TimeLineDeck)]
+    outputs = value if isinstance(value, tuple) else (value,)
+    metadata = [(output, found) for output in outputs if (found := ctx.output_metadata_tracker.get(output))]
+    return Returned(value, decks, metadata)

@@ -1,0 +1,170 @@
+"""`ElasticScript`: a task made of a script, module or executable that was written for torchrun."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flytekit import FlyteDirectory, FlyteFile, TaskMetadata
+from flytekit.core.context_manager import FlyteContextManager
+from flytekit.core.interface import Interface
+from flytekit.core.python_function_task import PythonInstanceTask
+from flytekit.extras.tasks.shell import OutputLocation
+
+from ..config import Elastic
+from ..engine.worker.failures import SetupError
+from ..engine.worker.programs import Program
+from . import arguments, shipping
+from .task import ElasticTask
+
+
+class ElasticScript(ElasticTask, PythonInstanceTask[Elastic]):
+    """Give one of `script`, `module` and `executable`. Other keywords are those of `@task`.
+
+    `args` may hold `{inputs.NAME}`, `{outputs.NAME}` and torchrun's `${local_rank}`. `outputs` maps
+    names to `FlyteFile` or `FlyteDirectory`, or lists `OutputLocation`s for a script that picks its
+    own paths. `pass_local_rank` adds the `--local-rank=N` of `torch.distributed.launch`.
+    """
+
+    is_program = True
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        script: str | os.PathLike[str] | None = None,
+        module: str | None = None,
+        executable: str | os.PathLike[str] | None = None,
+        args: Sequence[object] = (),
+        inputs: Mapping[str, type] | None = None,
+        outputs: Mapping[str, type] | Sequence[OutputLocation] = (),
+        pass_local_rank: bool = False,
+        task_config: Elastic | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if [script, module, executable].count(None) != 2:
+            raise ValueError(f"ElasticScript {name!r} needs exactly one of script=, module= and executable=.")
+        if isinstance(args, str):
+            raise ValueError(f"args={args!r} is not valid: use a list with one word in each item.")
+        self._program = _locate(script, module, executable, _defining_folder())
+        self._args = [*(["--local-rank=${local_rank}"] if pass_local_rank else []), *map(str, args)]
+        self._outputs = _declare(outputs)
+        input_names = [f"inputs.{each}" for each in inputs or {}]
+        arguments.check([str(output.location) for output in self._outputs], input_names)
+        arguments.check(self._args, [*input_names, *(f"outputs.{output.var}" for output in self._outputs)])
+        interface = Interface(dict(inputs or {}), {output.var: output.var_type for output in self._outputs})
+        super().__init__(name=name, task_config=task_config or Elastic(), interface=interface, **_with_metadata(kwargs))
+
+    def execute(self, **inputs: Any) -> Any:
+        values: dict[str, str | list[str]] = {}
+
+        def prepare() -> tuple[Any, dict[str, Any]]:
+            program = _confirm(self._program)
+            values.update({f"inputs.{name}": arguments.as_words(value) for name, value in inputs.items()})
+            values.update({f"outputs.{output.var}": _place(output, values) for output in self._outputs})
+            return _run, {"program": program, "templates": self._args, "values": values}
+
+        self.run_on_workers(prepare)
+        collected = [_collect(output, str(values[f"outputs.{output.var}"])) for output in self._outputs]
+        return tuple(collected) if len(collected) > 1 else next(iter(collected), None)
+
+
+def _run(program: Program, templates: list[str], values: arguments.Values) -> None:
+    program.run(arguments.fill(templates, values, os.environ["LOCAL_RANK"]))
+
+
+def _with_metadata(options: dict[str, Any]) -> dict[str, Any]:
+    """`@task` turns these into metadata. A task's constructor would drop them without a word."""
+    names = options.keys() & {"retries", "timeout", "interruptible", "cache", "cache_version", "cache_serialize"}
+    if names and "metadata" in options:
+        raise ValueError(f"Give {', '.join(sorted(names))} inside metadata=, or leave metadata= out.")
+    metadata = TaskMetadata(**{name: options.pop(name) for name in names})
+    return {"metadata": metadata} | options
+
+
+def _defining_folder() -> str:
+    """Relative paths start at the file that defines the task, which is the same wherever it runs."""
+    frame = inspect.currentframe()
+    while frame and (frame.f_globals is globals() or frame.f_code.co_name in ("__init__", "__call__")):
+        frame = frame.f_back
+    return (
+        os.path.dirname(os.path.abspath(frame.f_globals["__file__"]))
+        if frame and "__file__" in frame.f_globals
+        else os.getcwd()
+    )
+
+
+def _locate(script: object, module: str | None, executable: object, folder: str) -> Program:
+    if module is not None:
+        shipping.ship_module(module, [folder, os.getcwd()])
+        return Program("module", module, (folder,))
+    given = str(executable if script is None else script)
+    if script is None and os.sep not in given:
+        return Program("executable", given)
+    places = [os.path.abspath(os.path.join(start, given)) for start in (folder, os.getcwd())]
+    path = next(filter(os.path.isfile, places), given)
+    if not os.path.isabs(path):  # An absolute path may exist in the task's image alone.
+        raise FileNotFoundError(f"There is no {given!r} in {folder}: a relative path starts at the task's own file.")
+    if os.path.isfile(path):
+        shipping.ship(path, [os.path.dirname(path), folder])
+    return Program("executable", path) if script is None else Program("script", path, (os.path.dirname(path),))
+
+
+def _confirm(program: Program) -> Program:
+    """On the node that runs it, and before any worker starts."""
+    if program.form == "executable":
+        if path := shutil.which(program.target):
+            return Program("executable", path)
+        raise SetupError(f"executable={program.target!r} is not on PATH, or may not be executed.")
+    if program.form == "script" and not os.path.isfile(program.target):
+        raise SetupError(f"script={program.target!r} does not exist on this node: put it in the image or the project.")
+    if program.form == "module":
+        program = Program("module", program.target, (os.getcwd(), *program.search_path))
+        if not _is_importable(program.target, [*program.search_path, *sys.path]):
+            raise SetupError(
+                f"module={program.target!r} cannot be found: install it, or put it beside the task's file."
+            )
+    return program
+
+
+def _is_importable(name: str, path: list[str]) -> bool:
+    """Without importing its package here."""
+    first, *rest = name.split(".")
+    spec = importlib.machinery.PathFinder.find_spec(first, path) or importlib.util.find_spec(first)
+    for part in rest:
+        spec = spec and importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return spec is not None
+
+
+def _declare(outputs: Mapping[str, type] | Sequence[OutputLocation]) -> list[OutputLocation]:
+    declared = (
+        [OutputLocation(n, kind, "") for n, kind in outputs.items()] if isinstance(outputs, Mapping) else list(outputs)
+    )
+    for output in declared:
+        if not (isinstance(output.var_type, type) and issubclass(output.var_type, FlyteFile | FlyteDirectory)):
+            raise ValueError(f"The output {output.var!r} must be a FlyteFile or a FlyteDirectory.")
+    return declared
+
+
+def _place(output: OutputLocation, values: arguments.Values) -> str:
+    if output.location:
+        return os.path.abspath(arguments.fill([str(output.location)], values)[0])
+    sandbox = FlyteContextManager.current_context().file_access.local_sandbox_dir
+    path = os.path.join(tempfile.mkdtemp(dir=sandbox), output.var)
+    if issubclass(output.var_type, FlyteDirectory):
+        os.mkdir(path)
+        return path
+    return f"{path}.{output.var_type.extension()}".rstrip(".")
+
+
+def _collect(output: OutputLocation, path: str) -> Any:
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"The program finished, but rank 0's node has no output {output.var!r} at {path}.")
+    return FlyteDirectory(path) if issubclass(output.var_type, FlyteDirectory) else FlyteFile(path)

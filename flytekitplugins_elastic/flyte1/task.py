@@ -1,0 +1,146 @@
+"""The task types. Importing this module registers `Elastic` with flytekit."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from flytekit import PythonFunctionTask
+from flytekit.configuration import SerializationSettings
+from flytekit.core.base_task import IgnoreOutputs
+from flytekit.core.context_manager import FlyteContext, FlyteContextManager
+from flytekit.core.python_auto_container import PythonAutoContainerTask
+from flytekit.core.resources import construct_extended_resources
+from flytekit.core.task import TaskPlugins
+from flytekit.exceptions.user import FlyteUserRuntimeException
+
+from ..config import Elastic, check, for_every_elastic_class
+from ..engine.worker.failures import SetupError
+from ..engine.worker.user_modules import refuse_call_during_import
+from . import internals, overrides, template
+from .call import Call
+from .context import WorkerContext
+from .errors import WorkerFailedError
+from .placement import is_on_cluster
+from .pod import PodRun
+from .run import Run, TaskFacts
+
+if TYPE_CHECKING:
+    from flyteidl.core.tasks_pb2 import ExtendedResources
+
+__all__ = ["Elastic", "ElasticFunctionTask", "ElasticTask"]
+
+Self = TypeVar("Self", bound="ElasticTask")
+
+_pod_run: ContextVar[Run | None] = ContextVar("pod_run", default=None)
+
+
+class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  # type: ignore[metaclass]
+    """What function tasks and script tasks share."""
+
+    config: Elastic
+    is_program = False
+
+    def __init__(self, *, task_config: Elastic, **kwargs: Any) -> None:
+        check(task_config)  # Again, since a subclass or its user may have changed it.
+        self.config = task_config
+        self._overrides = overrides.NodeOverrides()
+        self._original: ElasticTask = self
+        self._variants: dict[str, Any] = {}
+        # Version 1 selects the Kubeflow form of `custom`.
+        super().__init__(task_config=task_config, task_type_version=1, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_call_during_import()
+        task = self._overrides.task_to_call(self)
+        outputs = super(ElasticTask, task).__call__(*args, **kwargs)
+        self._overrides.after_call(task, outputs)
+        return outputs
+
+    def with_config(self: Self, config: Elastic) -> Self:
+        """The same task under another config, and under a name of its own."""
+        original, encoded = self._original, overrides.encode(config)
+        if encoded not in self._variants:
+            variant = self._variants[encoded] = copy.copy(original)
+            variant.config = config
+            digest = hashlib.sha256(encoded.encode()).hexdigest()[:8]
+            internals.rename(variant, f"{original.name}_{digest}", original.find_lhs)
+        same: Self = self._variants[encoded]
+        return same
+
+    @property
+    def task_type(self) -> str:
+        return template.task_type(self.config)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        own = {} if self._original is self else {overrides.CONFIG_VARIABLE: overrides.encode(self.config)}
+        return super().environment | own
+
+    def get_custom(self, settings: SerializationSettings) -> dict[str, Any]:
+        return template.custom(self.config)
+
+    def get_extended_resources(self, settings: SerializationSettings) -> ExtendedResources | None:
+        # Flyte mounts this in the primary container alone, so no pod template needs to change.
+        wanted = self.config.increase_shared_mem and not template.mounts_shared_memory(self.pod_template)
+        shared_memory = self.shared_memory or (True if wanted else None)
+        return construct_extended_resources(accelerator=self.accelerator, shared_memory=shared_memory)
+
+    def dispatch_execute(self, ctx: FlyteContext, input_literal_map: Any) -> Any:
+        attempt = partial(super().dispatch_execute, ctx, input_literal_map)
+        if not self._is_pod_of_a_job(ctx):
+            return attempt()
+        # A pod joins first, so that trouble with its inputs or outputs can be weighed against the job.
+        try:
+            with PodRun(self._facts(ctx), ctx) as run:
+                token = _pod_run.set(run)
+                try:
+                    return run.dispatch(attempt)
+                finally:
+                    _pod_run.reset(token)
+        except (WorkerFailedError, IgnoreOutputs, SetupError, ValueError) as error:
+            raise FlyteUserRuntimeException(error) from error
+
+    def run_on_workers(self, prepare: Callable[[], tuple[Callable[..., Any], dict[str, Any]]]) -> Any:
+        """`prepare` gives the function that each worker calls, and its arguments."""
+        ctx = FlyteContextManager.current_context()
+
+        def train(run: Run) -> Any:
+            return run.train(Call(*prepare(), WorkerContext.capture(ctx)))
+
+        try:
+            if joined := _pod_run.get():
+                return train(joined)
+            with (PodRun if self._is_pod_of_a_job(ctx) else Run)(self._facts(ctx), ctx) as run:
+                return run.dispatch(partial(train, run))
+        except (WorkerFailedError, SetupError) as error:
+            raise error.with_traceback(None)  # noqa: B904 - Our frames would only bury the user's.
+
+    def _is_pod_of_a_job(self, ctx: FlyteContext) -> bool:
+        return is_on_cluster(ctx) and template.task_type(self._facts(ctx).config) == "pytorch"
+
+    def _facts(self, ctx: FlyteContext) -> TaskFacts:
+        sent = os.environ.get(overrides.CONFIG_VARIABLE) if is_on_cluster(ctx) else None
+        gpus = (str(resources.gpu or 0) for resources in (self.resources.requests, self.resources.limits))
+        wants_gpus = self.accelerator is not None or any(count != "0" for count in gpus)
+        config = overrides.decode(sent) if sent else self.config
+        return TaskFacts(self.name, config, wants_gpus, self.is_program, self.enable_deck)
+
+
+class ElasticFunctionTask(ElasticTask, PythonFunctionTask[Elastic]):
+    def __init__(self, task_config: Elastic, task_function: Callable[..., Any], **kwargs: Any) -> None:
+        super().__init__(task_config=task_config, task_function=task_function, **kwargs)
+        if self.execution_mode is not self.ExecutionBehavior.DEFAULT:
+            raise ValueError("A @dynamic cannot be Elastic itself: give the config to a @task that it calls.")
+
+    def execute(self, **kwargs: Any) -> Any:
+        return self.run_on_workers(lambda: (self.task_function, kwargs))
+
+
+# flytekit looks plugins up by the exact type of the config.
+for_every_elastic_class(lambda kind: TaskPlugins.register_pythontask_plugin(kind, ElasticFunctionTask))

@@ -1,0 +1,1 @@
+"""What training code uses to resume where it was."""

@@ -1,1 +1,0 @@
-"""One node: its agent, its warm process and its workers."""

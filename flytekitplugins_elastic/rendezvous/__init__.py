@@ -1,1 +1,0 @@
-"""The membership protocol, its torch handler and its stores."""

@@ -1,0 +1,101 @@
+"""Works a job's rounds, and what they cost, out of its events."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..engine.agent.journal import Event
+from ..engine.protocol.messages import Failure
+
+State = Literal["waiting", "starting", "training", "recovering"]
+
+
+@dataclass
+class Round:
+    number: int
+    nodes: tuple[str, ...]
+    began: float
+    training: float
+    """When a worker first made progress. Without heartbeats or saves, when the round began."""
+    ended: float
+    kept_until: float
+    """Training after this was done again."""
+    checkpoints: list[Event] = field(default_factory=list)
+    stop: Event | None = None
+    cost: float | None = None
+    """From the last step that was kept to the next round's first."""
+
+
+class Timeline:
+    def __init__(self, events: Sequence[Event], now: float) -> None:
+        self.began = events[0].time
+        self.end = next((event for event in reversed(events) if event.kind == "end"), None)
+        if self.end and any(event.kind == "round" and event.time > self.end.time for event in events):
+            self.end = None  # Its writer was lost, and the job went on.
+        self.ended = max(self.end.time if self.end else now, self.began + 1e-3)
+        self.rounds = _rounds(events)
+        if self.rounds and self.rounds[-1].stop is None:
+            self.rounds[-1].ended = self.rounds[-1].kept_until = self.ended
+        for earlier, later in zip(self.rounds, self.rounds[1:], strict=False):
+            earlier.cost = later.training - earlier.kept_until
+
+    @property
+    def goodput(self) -> float:
+        """The share of the time that went into steps that were kept."""
+        return sum(each.kept_until - each.training for each in self.rounds) / (self.ended - self.began)
+
+    @property
+    def restarts(self) -> int:
+        return max(0, len(self.rounds) - 1)
+
+    @property
+    def time_lost(self) -> float:
+        return sum(each.cost or 0 for each in self.rounds)
+
+    @property
+    def first_cause(self) -> Failure | None:
+        """Of the job's failure, or else of its first restart."""
+        earlier = (each.stop.failure for each in self.rounds if each.stop and each.stop.failure)
+        return (self.end.failure if self.end else None) or next(earlier, None)
+
+    def spans(self) -> list[tuple[float, float, State, tuple[str, ...]]]:
+        """Each with the nodes that it applies to."""
+        spans: list[tuple[float, float, State, tuple[str, ...]]] = []
+        since = self.began
+        for index, each in enumerate(self.rounds):
+            before = set(self.rounds[index - 1].nodes) if index else set()
+            spans += [
+                (since, each.began, "recovering", tuple(node for node in each.nodes if node in before)),
+                (since, each.began, "waiting", tuple(node for node in each.nodes if node not in before)),
+                (each.began, each.training, "starting", each.nodes),
+                (each.training, each.ended, "training", each.nodes),
+            ]
+            since = each.ended
+        return [*spans, (since, self.ended, "recovering", self.rounds[-1].nodes)] if self.rounds else []
+
+
+def _rounds(events: Sequence[Event]) -> list[Round]:
+    rounds: list[Round] = []
+    for event in sorted(events, key=lambda event: event.time):
+        if event.kind == "round" and not (rounds and rounds[-1].number == event.round):
+            rounds.append(Round(event.round, event.nodes, event.time, event.time, event.time, event.time))
+        if not rounds or rounds[-1].number != event.round or rounds[-1].stop:
+            continue
+        current = rounds[-1]
+        if event.kind == "training":
+            current.training = current.ended = current.kept_until = event.time
+        elif event.kind == "checkpoint":
+            current.checkpoints.append(event)
+            current.ended = current.kept_until = event.time
+        elif event.kind == "stop":
+            current.ended, current.stop = event.time, event
+    return rounds
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"

@@ -1,0 +1,187 @@
+"""Node memory and peers."""
+
+import contextlib
+import os
+import socket
+import threading
+
+import fsspec
+import pytest
+import torch
+from checkpoint_servers import Cluster, loaded_steps, save
+
+from flytekitplugins_elastic.checkpoint.format import layout
+from flytekitplugins_elastic.checkpoint.format.channel import Channel
+from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
+from flytekitplugins_elastic.checkpoint.format.messages import (
+    SMALL_PART,
+    Key,
+    ListFiles,
+    Reserve,
+    Reserved,
+    Step,
+    Version,
+)
+from flytekitplugins_elastic.checkpoint.format.tree import Flat
+from flytekitplugins_elastic.checkpoint.server.buffers import Buffer
+
+
+@pytest.fixture
+def cluster():
+    with Cluster(workers=2) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("size", [1, SMALL_PART])
+def test_a_node_holds_replicated_state_once_in_two_reused_buffers(cluster, size):
+    ranks = cluster.start_round(node := cluster.new_node())
+    for step in range(2):
+        save(ranks, step, state=bytes(size))
+    buffers = set(node.buffers.living())
+    for step in range(2, 9):
+        save(ranks, step, state=bytes(size))
+    assert set(node.buffers.living()) == buffers
+    assert len(buffers) == 2
+
+
+def test_a_slow_reader_costs_one_more_buffer_and_keeps_its_step(cluster):
+    ranks = cluster.start_round(node := cluster.new_node())
+    save(ranks, 0)
+    (key,) = node.buffers.parts()
+    with node.buffers.holding(key) as held:
+        for step in range(1, 9):
+            save(ranks, step)
+        assert (held.key, len(node.buffers.living())) == (key, 3)
+
+
+def test_a_save_that_is_cut_short_leaves_the_previous_step(cluster):
+    ranks = cluster.start_round(node := cluster.new_node())
+    for step in (1, 2):
+        save(ranks, step)
+    with contextlib.suppress(KeyboardInterrupt), ranks[0].client.conversation() as server:
+        server.ask(Reserve(Key(Step(Version(3, 1), 2, ("state",)), "state"), 4096), Reserved)
+        with open(server.fds[0], "wb", closefd=False) as memory:
+            memory.write(b"torn" * 100)
+        raise KeyboardInterrupt
+    assert loaded_steps(cluster.start_round(node)) == [2, 2]
+
+
+class Stall(threading.Event):
+    """A listener that holds the server up, from its first commit on."""
+
+    def saved(self, _):
+        assert self.wait(60)
+
+
+@pytest.mark.parametrize("ending", ["restart", "flush"])
+def test_saves_do_not_wait_for_a_busy_server_and_outlive_their_worker(tmp_path, ending):
+    local = fsspec.filesystem("file", auto_mkdir=True)
+    with Cluster(BlobLocation(lambda _: local, str(tmp_path))) as cluster:
+        (rank,) = cluster.start_round(node := cluster.new_node(stall := Stall()))
+        for step in range(50):
+            rank.save({"step": step}, step, None)
+        cluster.end_workers()
+        stall.set()
+        if ending == "flush":
+            node.flush()
+            node = cluster.new_node()
+        assert loaded_steps(cluster.start_round(node)) == [49]
+
+
+def test_states_around_the_size_that_is_sent_come_back_whole(cluster):
+    ranks = cluster.start_round(cluster.new_node())
+    for step, size in enumerate(range(SMALL_PART - 512, SMALL_PART, 8)):
+        save(ranks, step, state=(state := os.urandom(size)))
+        assert ranks[1].load(None) == state
+
+
+def test_a_save_in_the_middle_of_a_save_does_not_tear_it(cluster):
+    ranks = cluster.start_round(node := cluster.new_node())
+    save(ranks, 0)
+
+    class Interruption(torch.overrides.TorchFunctionMode):
+        """As by a signal handler, after the first copy."""
+
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            if function is torch.Tensor.copy_ and args[1] is last:
+                save(ranks[:1], 1, state=torch.zeros(99))
+            return function(*args, **kwargs or {})
+
+    first, last = torch.ones(3), torch.ones(3)
+    with Interruption():
+        save(ranks, 2, state=[first, last])
+    assert 1 in {key.step.version.step for key in node.buffers.parts()}
+    assert torch.cat(ranks[0].load(None)).tolist() == [1] * 6
+
+
+def test_a_new_and_empty_rank_0_gets_the_newest_step(cluster):
+    behind, ahead = cluster.new_node(), cluster.new_node()
+    ranks = cluster.start_round(behind, ahead)
+    save(ranks, 1)
+    save(ranks[2:], 2, state={"step": 2, "weights": torch.arange(3_000_000)})
+    ranks = cluster.start_round(cluster.new_node(), behind, ahead)
+    assert loaded_steps(ranks) == [2] * 6
+    assert torch.equal(ranks[0].load(None)["weights"], torch.arange(3_000_000))
+
+
+@pytest.mark.parametrize(
+    ("previewed", "fits"),
+    [
+        ([torch.zeros(9), torch.arange(70), "sent"], True),
+        ([torch.zeros(9), torch.arange(70), "other"], False),
+        ([torch.zeros(5)], False),
+    ],
+)
+def test_the_part_that_arrives_counts_and_not_its_preview(previewed, fits):
+    def stored(state):
+        buffer = Buffer().resize((packed := layout.Packed(Flat(state))).size)
+        layout.Target(buffer.fd).write(packed)
+        return buffer
+
+    expected, sent = stored(previewed), stored([torch.ones(9), torch.arange(70) + 1, "sent"])
+    ahead = layout.Copy(layout.read_header(expected.fd))
+    ones, numbers, word = layout.read_copy(sent.fd, ahead)
+    assert (ones.tolist(), numbers.tolist(), word) == ([1] * 9, list(range(1, 71)), "sent")
+    assert (ones is ahead.fill(expected.fd)[0]) == fits, "tensors made ahead are used where they fit, and only there"
+
+
+def test_a_step_is_complete_only_with_every_ranks_own_state(cluster):
+    ranks = cluster.start_round(node := cluster.new_node())
+    save(ranks, 1, per_rank=True)
+    for step in range(2, 7):
+        save(ranks[:1], step, per_rank=True)
+    ranks = cluster.start_round(node)
+    assert [rank.load_per_rank() for rank in ranks] == ["1 of rank 0", "1 of rank 1"]
+    assert loaded_steps(ranks) == [1, 1]
+
+
+def test_per_rank_state_outlives_its_node_but_not_its_world_size(cluster):
+    first, lost, last = (cluster.new_node() for _ in range(3))
+    save(cluster.start_round(first, lost, last), 5, per_rank=True)
+    lost.close()
+    ranks = cluster.start_round(first, last, cluster.new_node())
+    assert [rank.load_per_rank() for rank in ranks] == [f"5 of rank {rank}" for rank in range(6)]
+    ranks = cluster.start_round(first)
+    assert (loaded_steps(ranks), ranks[0].load_per_rank()) == ([5, 5], None)
+
+
+def test_only_members_are_answered(cluster):
+    cluster.start_round(node := cluster.new_node())
+    port, token, *_ = node.offer()
+    with contextlib.closing(Channel.open(("127.0.0.1", port), token, 30)) as member:
+        assert member.ask(ListFiles(), dict) == {}
+    with (
+        contextlib.closing(Channel.open(("127.0.0.1", port), "0" * 32, 30)) as stranger,
+        pytest.raises(ConnectionError),
+    ):
+        stranger.ask(ListFiles(), dict)
+
+
+def test_bytes_that_change_on_the_way_are_noticed():
+    (sender, wire_in), (wire_out, receiver) = socket.socketpair(), socket.socketpair()
+    with sender, wire_in, wire_out, receiver:
+        source, target = Buffer().resize(100), Buffer().resize(100)
+        threading.Thread(target=Channel(sender).send_contents, args=(source.fd, 100)).start()
+        wire_out.sendall(b"\x01" + Channel(wire_in).read(116)[1:])
+        with pytest.raises(ConnectionError, match="checksum"):
+            Channel(receiver).receive_contents(target.fd, 100)

@@ -1,0 +1,75 @@
+"""Handlers from torch's registry, and the variables that a node is started with."""
+
+import os
+
+import own_handler  # noqa: F401
+import pytest
+import torch.distributed as dist
+from flytekit import task
+from flytekit.core.context_manager import FlyteContextManager
+
+from flytekitplugins_elastic import Elastic, WorkerFailedError
+from flytekitplugins_elastic.flyte1.placement import place
+
+
+@task(task_config=Elastic())
+def count(failures: int) -> list[int]:
+    dist.init_process_group("gloo")
+    restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    if restarts < failures and dist.get_rank() == 1:
+        raise KeyError("the real cause")
+    dist.barrier()
+    return [dist.get_world_size(), restarts]
+
+
+def with_own_handler(folder):
+    return count.with_config(
+        Elastic(2, max_restarts=1, rdzv_backend="shared-file", rdzv_configs={"folder": str(folder)})
+    )
+
+
+def test_a_users_own_handler_recovers(tmp_path):
+    assert with_own_handler(tmp_path)(failures=1) == [2, 1]
+
+
+def test_a_users_own_handler_gives_the_first_cause(tmp_path):
+    with pytest.raises(WorkerFailedError, match="the real cause"):
+        with_own_handler(tmp_path)(failures=2)
+
+
+def test_an_unknown_backend_is_named():
+    with pytest.raises(ValueError, match="'ectd' is not in torch's handler registry.*etcd-v3"):
+        count.with_config(Elastic(rdzv_backend="ectd"))(failures=0)
+
+
+def placed(monkeypatch, config, **variables):
+    for name, value in ({"PET_RDZV_ENDPOINT": "job-worker-0:23456"} | variables).items():
+        monkeypatch.setenv(name, value)
+    return place(config, "task", False, FlyteContextManager.current_context()).own
+
+
+def test_the_operators_stand_in_does_not_overrule_auto(monkeypatch):
+    monkeypatch.setattr("flytekitplugins_elastic.engine.agent.environment.usable_cpus", lambda: 6)
+    assert placed(monkeypatch, Elastic(2, "auto"), PET_NPROC_PER_NODE="1").nproc == 6
+    assert placed(monkeypatch, Elastic(2, 4), PET_NPROC_PER_NODE="3").nproc == 3
+
+
+def test_a_static_rank_comes_from_the_pods_name(monkeypatch):
+    join = placed(monkeypatch, Elastic(12, rdzv_backend="static"), _F_WN="job-worker-10").join
+    assert (join.number, join.hosts_store) == (10, False)
+
+
+@pytest.mark.parametrize(
+    ("backend", "variables", "message"),
+    [
+        ("static", {"PET_NNODES": "1:2", "PET_NODE_RANK": "0"}, "is a range"),
+        ("static", {}, "has no rank: the static backend needs a PET_NODE_RANK from 0 to 1"),
+        ("static", {"PET_NODE_RANK": "2"}, "has rank 2"),
+        ("c10d", {"PET_NNODES": "two"}, "PET_NNODES='two' is not valid"),
+        ("c10d", {"PET_RDZV_CONF": "join_timout=3"}, "use 'join_timeout'"),
+        ("etcd-v3", {"_F_WN": "job-worker-1"}, "has no address to meet at: set Elastic.rdzv_endpoint"),
+    ],
+)
+def test_wrong_variables_are_named(monkeypatch, backend, variables, message):
+    with pytest.raises(Exception, match=message):
+        placed(monkeypatch, Elastic(2, rdzv_backend=backend), **variables)

@@ -1,0 +1,110 @@
+import contextlib
+import json
+import os
+import shutil
+
+import flytekit
+import pytest
+import torch.distributed as dist
+from flytekit import task
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint
+from flytekitplugins_elastic.engine.agent.journal import Event
+from flytekitplugins_elastic.report.page import render
+from flytekitplugins_elastic.report.timeline import Timeline
+
+MARKUP = '</pre><img src=x onerror="document.title=1"><script>document.title=2</script>'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("needs chromium and chromedriver: apt-get install chromium chromium-driver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    flags = "headless disable-gpu no-first-run disable-background-networking disable-component-update disable-sync"
+    for flag in [
+        *flags.split(),
+        "host-resolver-rules=MAP * ~NOTFOUND",
+        "window-size=1200,900",
+        *["no-sandbox"] * (os.geteuid() == 0),
+    ]:
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened
+
+
+@task(task_config=Elastic(nnodes=2, max_restarts=1), enable_deck=True)
+def train(failures: int):
+    dist.init_process_group("gloo")
+    checkpoint.save(1, step=1)
+    assert checkpoint.load() == 1  # The agent has now seen the save.
+    dist.barrier()
+    if dist.get_rank() == 1 and int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < failures:
+        print(f"last words {MARKUP}")
+        raise ValueError(MARKUP)
+    dist.barrier()
+
+
+@pytest.mark.parametrize(("failures", "status"), [(1, "Succeeded"), (2, "Failed")])
+def test_a_real_run_in_a_real_browser(browser, tmp_path, monkeypatch, capsys, failures, status):
+    monkeypatch.setenv("FLYTE_ELASTIC_EVENTS", str(tmp_path / "run.jsonl"))
+    with contextlib.suppress(WorkerFailedError):
+        train(failures=failures)
+    events = [json.loads(line) for line in (tmp_path / "run.jsonl").read_text().splitlines()]
+    kinds = [event["kind"] for event in events if event["kind"] != "waiting"]
+    assert kinds[:2] + kinds[-1:] == ["begin", "round", "end"]
+    assert [kinds.count(kind) for kind in ("round", "checkpoint", "stop")] == [2, 2, failures]
+    assert "1 restart cost" in capsys.readouterr().err
+    assert any(deck.name == "Elastic" and status in deck.html for deck in flytekit.current_context().decks)
+
+    browser.get((tmp_path / "run.html").as_uri())
+    text = browser.find_element(By.TAG_NAME, "body").text
+    for expected in (
+        status,
+        f"rank 1 on node-1 raised ValueError: {MARKUP}",
+        "raise ValueError(MARKUP)",
+        f"last words {MARKUP}",
+    ):
+        assert expected in text
+    assert (browser.title, browser.find_elements(By.CSS_SELECTOR, "img, script, link")) == ("", [])
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    assert [lane.text for lane in browser.find_elements(By.CSS_SELECTOR, ".scroll .lane")] == ["node 0", "node 1"]
+
+
+def story(nodes, rounds):
+    """Each round starts for 1 s, keeps 7 s, loses 1 s and recovers for 1 s."""
+    events = [Event("begin", 0, "")]
+    for number in range(1, rounds + 1):
+        at, names = 10 * (number - 1), [f"job-worker-{n}" for n in range(nodes) if n != (number - 1) % nodes]
+        events += [
+            Event("round", at, "", number, tuple(names)),
+            Event("training", at + 1, "", number),
+            Event("checkpoint", at + 8, "", number),
+            Event("stop", at + 9, f"round {number} stopped: job-worker-{number % nodes} is gone", number),
+        ]
+    return Timeline([*events[:-1], Event("end", 10 * rounds, "", rounds)], now=0)
+
+
+def test_goodput_and_costs():
+    timeline = story(nodes=2, rounds=3)
+    assert [each.cost for each in timeline.rounds] == [3, 3, None]
+    assert timeline.goodput == (7 + 7 + 9) / 30
+
+
+def test_it_stays_readable_with_200_nodes_and_500_restarts(browser, tmp_path):
+    page = render(story(nodes=200, rounds=501))
+    assert len(page) < 6_000_000
+    (tmp_path / "large.html").write_text(page)
+    browser.get((tmp_path / "large.html").as_uri())
+    lanes = browser.find_elements(By.CSS_SELECTOR, ".scroll .lane")
+    assert (len(lanes), lanes[10].text, lanes[10].size["height"] >= 20) == (200, "worker 10", True)
+    assert browser.find_element(By.CSS_SELECTOR, "tr:nth-child(4) td:nth-child(3)").text == "worker 0-1, 3-199"
+    width, window, height = browser.execute_script(
+        "const b = document.body; return [b.scrollWidth, innerWidth, b.scrollHeight]"
+    )
+    assert width <= window
+    assert height < 1400
