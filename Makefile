@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 # Modules are compiled when first used: most never are, and pip would spend minutes on them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos examples image-test tools
+.PHONY: demo test lint bench chaos simulate examples image-test tools
 
 demo: $(VENV)/.demo
 	python examples/workflow.py
@@ -23,7 +23,10 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev tools
 	python -m benchmarks $(ARGS)
 
-chaos: $(VENV)/.dev tools
+simulate: $(VENV)/.dev
+	PYTHONPATH=tests/support python -m simulator $(or $(SEED),0 100000)
+
+chaos: $(VENV)/.dev tools simulate
 	CHAOS_FAULTS=50 pytest -s --timeout 3600 tests/engine/test_chaos.py $(ARGS)
 
 examples: $(VENV)/.dev

@@ -18,14 +18,15 @@ import torch.distributed.checkpoint as dcp
 
 from flytekitplugins_elastic.checkpoint.client.connection import Client
 from flytekitplugins_elastic.checkpoint.client.session import Session
-from flytekitplugins_elastic.checkpoint.server.server import ADDRESS_VARIABLE, CheckpointServer
+from flytekitplugins_elastic.checkpoint.server.server import CheckpointServer
 
 MIB = 2**20
 
 
 def serve(orders: Connection) -> None:
     """Runs a server, and the sending end of the raw socket."""
-    server = CheckpointServer()
+    server = CheckpointServer("127.0.0.1")
+    orders.send(server.address)
     while True:
         method, arguments = orders.recv()
         if method == "send_raw":
@@ -36,7 +37,8 @@ def serve(orders: Connection) -> None:
                 connection.recv(1)
                 connection.sendall(data)
         else:
-            orders.send(getattr(server, method)(*arguments))
+            answer = getattr(server, method)(*arguments)
+            orders.send(answer and answer.result())
 
 
 class Node:
@@ -44,14 +46,14 @@ class Node:
         self._orders, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.get_context("fork").Process(target=serve, args=(theirs,), daemon=True)
         self._process.start()
-        self._address = self.call("open", "127.0.0.1")[ADDRESS_VARIABLE]
+        self._address = self._orders.recv()
 
     def call(self, method: str, *arguments: object):
         self._orders.send((method, arguments))
         return self._orders.recv()
 
     def offer(self) -> tuple:
-        return "127.0.0.1", 1, self.call("offer")
+        return "127.0.0.1", 1, self.call("inventory")
 
     def enter(self, number: int, *offers: tuple) -> Session:
         self.call("begin_round", number, 0, offers)

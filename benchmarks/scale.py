@@ -10,11 +10,12 @@ from multiprocessing.connection import Connection
 import msgspec
 
 from flytekitplugins_elastic.config import NodeRange
-from flytekitplugins_elastic.engine.protocol.messages import View
+from flytekitplugins_elastic.engine import JoinSpec
+from flytekitplugins_elastic.engine.protocol.messages import JobCounters, NodeStatus, Outage, Stage, View
+from flytekitplugins_elastic.engine.protocol.seat import Seat
 from flytekitplugins_elastic.engine.rendezvous.backends import open_membership
-from flytekitplugins_elastic.engine.rendezvous.handler import Rendezvous
-from flytekitplugins_elastic.engine.rendezvous.membership import JoinSpec
-from flytekitplugins_elastic.system import start_thread
+from flytekitplugins_elastic.engine.rendezvous.stores import RoundStore
+from flytekitplugins_elastic.threads import LoopThread
 from tests.support.servers import unused_port
 
 from .etcd import etcd_endpoints
@@ -25,31 +26,42 @@ AGENTS_PER_PROCESS = 8  # Many more gRPC channels in one process spend their tim
 PATIENT = {"heartbeat_timeout": 20, "read_timeout": 60, "keep_alive_max_attempt": 30}
 
 
-def follow(node: Rendezvous, updates: queue.SimpleQueue, entered: queue.SimpleQueue) -> None:
-    node.offer()
-    while True:
-        view = updates.get()
-        if isinstance(view, View) and node.is_invited(view):
-            node.enter(view)
-            entered.put((time.monotonic(), view))
-        elif isinstance(view, View) and node.is_spent(view):
-            node.offer()
+class Node:
+    """It offers, enters each round that it is invited to, and offers again when that is over."""
+
+    def __init__(self, spec: JoinSpec, entered: queue.SimpleQueue) -> None:
+        self.membership, self._entered, self._store = open_membership(spec, self._on_update), entered, None
+        self.offer()
+
+    def offer(self) -> None:
+        if self._store:
+            self._store.close()
+        self._store = RoundStore(self.membership.bind_host)
+        self._seat = Seat(self._store.offer())
+        self.membership.post(NodeStatus(Stage.READY, self._seat.offer), JobCounters())
+
+    def _on_update(self, view: View | Outage) -> None:
+        if isinstance(view, View) and self._seat.is_invited(view):
+            self._store.enter_round(view.rank_of(self._seat.offer))
+            self._seat = Seat(self._seat.offer, view.round_id)
+            self.membership.post(NodeStatus(Stage.RUNNING, self._seat.offer), JobCounters())
+            self._entered.put((time.monotonic(), view))
+        elif isinstance(view, View) and self._seat.is_spent(view):
+            self.offer()
 
 
 def run_agents(orders: Connection, numbers: range, size: int, backend: str, endpoint: str) -> None:
-    nodes, entered = [], queue.SimpleQueue()
-    for n in numbers:
-        spec = JoinSpec(
-            f"job-{size}", NodeRange(size, size), f"worker-{n}", n, backend, endpoint, PATIENT, hosts_store=n == 0
-        )
-        updates = queue.SimpleQueue()
-        nodes.append(Rendezvous(open_membership(spec), updates.put))
-        start_thread("agent", follow, nodes[-1], updates, entered)
+    async def join(n: int) -> Node:
+        spec = JoinSpec(f"job-{size}", NodeRange(size, size), f"worker-{n}", n, backend, endpoint, hosts_store=n == 0)
+        return Node(spec.configured(PATIENT, {}), entered)
+
+    loop, entered = LoopThread("agents"), queue.SimpleQueue()
+    nodes = [loop.submit(join(n)).result() for n in numbers]
     while order := orders.recv():
         if order == "count":
             orders.send(sum(node.membership.operations for node in nodes))
         elif order == "restart":
-            orders.send(nodes[0].offer())
+            orders.send(loop.call(nodes[0].offer))
         else:
             entries = [entered.get(timeout=120) for _ in nodes]
             orders.send((max(when for when, _ in entries), len(msgspec.json.encode(entries[0][1]))))

@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 
 START_METHODS = ("warm", "spawn", "fork", "forkserver")
 NPROC_WORDS = ("auto", "gpu", "cpu")
+LONGEST_WAIT = 20 * 86400.0
+"""For one call that blocks. Sockets, locks and torch's store overflow not far above it."""
 
 _DURATION_KEYS = (
     "timeout",
@@ -73,7 +75,7 @@ class Elastic:
     start_method: str = "warm"
     """`"warm"` forks workers from a process that has torch imported. Or `"spawn"`, `"fork"`, `"forkserver"`."""
     monitor_interval: float = 5
-    """An upper bound on how long the agent sleeps. Exits are noticed at once."""
+    """Accepted for flytekitplugins-kfpytorch's sake. The agent never polls: it notices an exit at once."""
     max_restarts: int = 0
     """Worker failures that the whole job may recover from. Nodes that come and go spend none."""
     rdzv_configs: dict[str, Any] = field(default_factory=lambda: {"timeout": 900, "join_timeout": 900})
@@ -145,7 +147,7 @@ class Timeouts:
     @property
     def silence(self) -> float:
         """How long a node may say nothing before it counts as lost."""
-        return self.keep_alive_interval * self.keep_alive_attempts
+        return min(self.keep_alive_interval * min(self.keep_alive_attempts, 2**53), LONGEST_WAIT)
 
     @classmethod
     def parse(cls, configs: Mapping[str, Any]) -> Timeouts:
@@ -154,14 +156,15 @@ class Timeouts:
             for key in _DURATION_KEYS
             if key in configs
         }
+        short = {key: min(seconds, LONGEST_WAIT) for key, seconds in given.items()}
         attempts = configs.get("keep_alive_max_attempt", cls.keep_alive_attempts)
         return cls(
             join=given.get("join_timeout", given.get("timeout", cls.join)),
             last_call=given.get("last_call_timeout", cls.last_call),
-            close=given.get("close_timeout", cls.close),
-            read=given.get("read_timeout", cls.read),
-            heartbeat=given.get("heartbeat_timeout", cls.heartbeat),
-            keep_alive_interval=given.get("keep_alive_interval", cls.keep_alive_interval),
+            close=short.get("close_timeout", cls.close),
+            read=short.get("read_timeout", cls.read),
+            heartbeat=short.get("heartbeat_timeout", cls.heartbeat),
+            keep_alive_interval=short.get("keep_alive_interval", cls.keep_alive_interval),
             keep_alive_attempts=parse_count("rdzv_configs['keep_alive_max_attempt']", attempts, least=1),
         )
 
@@ -215,6 +218,16 @@ def parse_count(option: str, value: object, least: int = 0) -> int:
     if count is None or count < least:
         _refuse(option, value, f"use a whole number, {least} or more")
     return count
+
+
+def parse_positive(option: str, value: Any, fix: str, allow_zero: bool = False) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number) or number < 0 or (number == 0 and not allow_zero):
+        _refuse(option, value, fix)
+    return number
 
 
 def check_rdzv_configs(backend: str, configs: Mapping[str, Any]) -> None:
@@ -295,13 +308,7 @@ def _whole_number(value: object) -> int | None:
 
 
 def _seconds(option: str, value: Any, allow_zero: bool = False) -> float:
-    try:
-        seconds = float(value)
-    except (TypeError, ValueError):
-        seconds = math.nan
-    if not math.isfinite(seconds) or seconds < 0 or (seconds == 0 and not allow_zero):
-        _refuse(option, value, "use a positive number of seconds")
-    return seconds
+    return parse_positive(option, value, "use a positive number of seconds", allow_zero)
 
 
 def _is_collection(value: object, accepts: Callable[[Any], bool]) -> bool:

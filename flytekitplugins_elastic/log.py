@@ -1,8 +1,15 @@
 """The plugin's logger. flytekit's would not do: `pyflyte run` silences it."""
 
+import contextlib
 import logging
 import os
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TextIO
+
+log_writer: ContextVar[Callable[[TextIO, str], None]] = ContextVar("log_writer")
+"""Set in an agent, whose lines must not wait for the console's reader."""
 
 
 class _CurrentStderr(logging.Handler):
@@ -10,12 +17,14 @@ class _CurrentStderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        try:
+        with contextlib.suppress(OSError, ValueError):  # A closed console must not end the job.
             erase = "\r\x1b[K" if sys.stderr.isatty() else ""  # A progress bar may be on this line.
-            sys.stderr.write(f"{erase}[elastic] {label}{self.format(record)}\n")
-            sys.stderr.flush()
-        except (OSError, ValueError):
-            pass  # A closed console must not end the job.
+            log_writer.get(_write)(sys.stderr, f"{erase}[elastic] {label}{self.format(record)}\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    stream.write(text)
+    stream.flush()
 
 
 logger = logging.getLogger("flytekitplugins_elastic")

@@ -1,23 +1,19 @@
-"""Small operating-system helpers that several packages share."""
+"""Memory and files with no path, as several packages use them."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import io
-import ipaddress
 import mmap
 import os
-import socket
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-LOOPBACK = "127.0.0.1"
-EVERY_ADDRESS = ""
-_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
+_HUGE_PAGE, _COLLAPSE_STEP = 2 << 20, 16 << 20
 _libc = ctypes.CDLL(None)
 
 
@@ -42,14 +38,27 @@ def populate(spans: Iterable[tuple[int, int]]) -> None:
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
 
 
-def move_heap_to_huge_pages() -> None:
+def map_file(fd: int, size: int, offset: int = 0) -> mmap.mmap:
+    """All at once, which is several times faster than a fault for each page. `MAP_POPULATE` would hold the GIL."""
+    memory = mmap.mmap(fd, size, offset=offset)
+    if sys.platform == "linux":
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_READ)
+    return memory
+
+
+def move_heap_to_huge_pages(should_stop: Callable[[], bool]) -> None:
     """A fork then copies one entry of the page table for each 512, and its exit frees as few."""
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for span, permissions, _, _, _, *name in map(bytes.split, maps.readlines()):
             if permissions == b"rw-p" and name in ([], [b"[heap]"]):
                 start, end = (int(address, 16) for address in span.split(b"-"))
-                # Before Linux 6.1, or with no huge page to be had, this fails and does no harm.
-                _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
+                for piece in range(start + -start % _HUGE_PAGE, end - _HUGE_PAGE + 1, _COLLAPSE_STEP):
+                    if should_stop():
+                        return
+                    # Before Linux 6.1, or with no huge page to be had, this fails and does no harm.
+                    size = min(_COLLAPSE_STEP, end - piece)
+                    _libc.madvise(ctypes.c_void_p(piece), ctypes.c_size_t(size), _MADV_COLLAPSE)
 
 
 def memory_at(address: int, size: int) -> memoryview:
@@ -97,45 +106,3 @@ class OwnOffset(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._offset = offset + (0, self._offset, os.fstat(self.fd).st_size)[whence]
         return self._offset
-
-
-def start_thread(name: str, target: Callable[..., object], *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, name=f"elastic-{name}", daemon=True)
-    thread.start()
-    return thread
-
-
-def listen(host: str, port: int = 0) -> socket.socket:
-    if host == EVERY_ADDRESS and socket.has_dualstack_ipv6():
-        return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
-
-
-def free_port() -> int:
-    with listen(LOOPBACK) as listener:
-        return int(listener.getsockname()[1])
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def address_facing(host: str, port: int) -> str:
-    """This machine's address on the route to `host`. Sends nothing."""
-    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(address)
-        return str(probe.getsockname()[0])
-
-
-def is_this_machine(host: str) -> bool:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.bind(address)
-    except OSError:
-        return False
-    return True

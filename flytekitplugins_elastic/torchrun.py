@@ -15,6 +15,6 @@ def etcd_v3() -> "Callable[[RendezvousParameters], RendezvousHandler]":
 
 
 def _create_handler(parameters: "RendezvousParameters") -> "RendezvousHandler":
-    from .engine.rendezvous.backends import handler_for_torchrun
+    from .engine.rendezvous.handler import handler_for_torchrun
 
     return handler_for_torchrun(parameters)

@@ -10,7 +10,7 @@ from flytekit.bin.entrypoint import setup_execution
 from flytekit.core.node import Node
 
 from flytekitplugins_elastic import Elastic
-from flytekitplugins_elastic.engine.rendezvous.torch_adapter import find_creator
+from flytekitplugins_elastic.engine.torch_registry import find_creator
 from flytekitplugins_elastic.flyte1 import internals
 
 

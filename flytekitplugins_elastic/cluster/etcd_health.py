@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import json
 import os
-import ssl
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 from ..config import Endpoint
-
-_CA, _CERT, _KEY = (f"FLYTE_ELASTIC_ETCD_{name}" for name in ("CA_CERT", "CERT", "KEY"))
+from .etcd_credentials import CredentialsError, EtcdCredentials
 
 
 def trouble(member: Endpoint, timeout: float) -> str | None:
     """None for a healthy member."""
-    ca, cert, key = (os.environ.get(name) or None for name in (_CA, _CERT, _KEY))
     connection = HTTPConnection(member.host, member.port, timeout=timeout)
-    if member.scheme == "https" or ca or cert:
-        try:
-            context = ssl.create_default_context(cafile=ca)
-            if cert:
-                context.load_cert_chain(cert, key)
-        except OSError as error:
-            return f"cannot load the files in {_CA}, {_CERT} and {_KEY}: {error}"
-        connection = HTTPSConnection(member.host, member.port, timeout=timeout, context=context)
+    try:
+        credentials = EtcdCredentials.parse(os.environ, {}).for_endpoint(member)
+        if credentials.tls:
+            connection = HTTPSConnection(member.host, member.port, timeout=timeout, context=credentials.ssl_context())
+    except CredentialsError as error:
+        return str(error)
+    except OSError as error:
+        return f"cannot load the files in FLYTE_ELASTIC_ETCD_CA_CERT, _CERT and _KEY: {error}"
     try:
         with closing(connection):
             connection.request("GET", "/health")

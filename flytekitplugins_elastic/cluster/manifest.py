@@ -102,7 +102,7 @@ def problems(job: Json) -> list[str]:
     containers = job["spec"]["pytorchReplicaSpecs"][ROLE]["template"]["spec"]["containers"]
     if [container["name"] for container in containers].count(CONTAINER) > 1:
         found.append(f"Flyte names the primary container {CONTAINER!r}, so give the sidecar of that name another")
-    return found + [f"container {each['name']!r} has no image" for each in containers if not each.get("image")]
+    return found
 
 
 def _run_policy(policy: common_pb2.RunPolicy) -> Json:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import io
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -28,8 +29,11 @@ from flytekit.interfaces.random import random as flyte_random
 from flytekit.interfaces.stats.taggable import get_stats
 from flytekit.loggers import user_space_logger
 
+from ..engine.worker import main as worker
 from . import internals
 from .storage import OUR_CHECKPOINTS, Storage
+
+_IMPORTED_BY = os.getpid()
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class WorkerContext:
 
     @contextmanager
     def enter(self) -> Iterator[FlyteContext]:
+        if os.getpid() == _IMPORTED_BY:  # Not forked with flytekit loaded, so those folders are this worker's own.
+            worker.remove_afterwards(*internals.folders_made_at_import())
         flyte_random.seed()  # Or forked ranks pick the same "random" paths.
         current, previous = self.checkpoint_paths
         params = ExecutionParameters(
@@ -102,7 +108,15 @@ class _RestartCheckpoint(SyncCheckpoint):
 
     def __init__(self, storage: Storage, current: str, previous: str | None) -> None:
         super().__init__(current, previous)
+        internals.remove_temporary_folder(self)
         self._storage, self._folders = storage, [folder for folder in (current, previous) if folder]
+
+    def save(self, cp: Path | str | io.BufferedReader) -> None:
+        with tempfile.TemporaryDirectory(dir=self._storage.sandbox) as folder:
+            if isinstance(cp, io.IOBase):
+                (path := Path(folder, self.TMP_DST_PATH)).write_bytes(cp.read())
+                cp = path
+            super().save(cp)
 
     def prev_exists(self) -> bool:
         return self._newest() is not None

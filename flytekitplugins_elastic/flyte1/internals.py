@@ -1,11 +1,14 @@
-"""Every private name of flytekit that the plugin reads or writes, each covered by a test."""
+"""The private names of flytekit that the plugin reads or writes, but for `entrypoint`'s. A test covers each."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from flytekit.core.context_manager import ExecutionParameters
+from flytekit.configuration import Config
+from flytekit.core import data_persistence
+from flytekit.core.checkpointer import SyncCheckpoint
+from flytekit.core.context_manager import ExecutionParameters, FlyteContext, flyte_context_Var
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.core.node import Node
 from flytekit.interfaces.stats.taggable import TaggableStats
@@ -15,6 +18,20 @@ def checkpoint_paths(params: ExecutionParameters) -> tuple[str | None, str | Non
     """This attempt's and the previous one's."""
     checkpoint: Any = params._checkpoint
     return (checkpoint._checkpoint_dest, checkpoint._checkpoint_src) if checkpoint else (None, None)
+
+
+def remove_temporary_folder(checkpoint: SyncCheckpoint) -> None:
+    """Its `write` needs that folder, and a worker that is killed would leave it behind."""
+    checkpoint._td.cleanup()
+
+
+def folders_made_at_import() -> tuple[str, str]:
+    return data_persistence.flyte_tmp_dir, Config.local_sandbox_path
+
+
+def begin_context_stack(ctx: FlyteContext) -> None:
+    """For a thread of ours, which would otherwise push and pop on the list of the thread that started it."""
+    flyte_context_Var.set([ctx])
 
 
 def stats_scope(params: ExecutionParameters) -> tuple[str, dict[str, str]] | None:

@@ -1,4 +1,4 @@
-"""Decides what this process is in the job: its only node, one of a cluster's, or all of them."""
+"""Turns the options and the variables into a spec: for a job's only node, one of a cluster's, or all of them."""
 
 from __future__ import annotations
 
@@ -9,51 +9,77 @@ import socket
 import sys
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from flytekit.core.context_manager import ExecutionState, FlyteContext
 
+from ..checkpoint.format.location import UploadPolicy
 from ..cluster.operator import OperatorEnvironment
-from ..config import BUILT_IN_BACKENDS, Elastic, NodeRange, check_rdzv_configs, parse_count, parse_nproc
+from ..config import BUILT_IN_BACKENDS, LONGEST_WAIT, Elastic, NodeRange, check_rdzv_configs, parse_count, parse_nproc
+from ..engine import JoinSpec, Spec, Work
 from ..engine.agent.environment import count_gpus, count_workers, node_environment
 from ..engine.agent.local_etcd import find_etcd
-from ..engine.agent.plan import NodePlan
-from ..engine.rendezvous.membership import JoinSpec
 from ..engine.worker.failures import SetupError
 from ..log import logger
-from ..system import LOOPBACK, free_port
+from ..sockets import LOOPBACK, free_port
+from .call import Call
+from .context import share_downloads
+from .storage import blob_location
 
 LOCAL_NODES = "FLYTE_ELASTIC_LOCAL_NODES"
+GRACE = "FLYTE_ELASTIC_GRACE_SECONDS"
 MAX_LOCAL_WORKERS = 64
+WORKER_LIBRARIES = (
+    "flytekitplugins_elastic.flyte1.script",
+    "flytekitplugins_elastic.flyte1.warm_up",
+    "flytekitplugins_elastic.checkpoint.client.session",
+)
 
 _calls_by_hand: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
+class TaskFacts:
+    name: str
+    config: Elastic
+    wants_gpus: bool = False
+    is_program: bool = False
+    with_deck: bool = False
+
+
+@dataclass(frozen=True)
 class Placement:
-    own: NodePlan
-    simulated: tuple[NodePlan, ...] = ()
+    spec: Spec
     is_local: bool = True
     """Whether this call owns the whole job, and so its store."""
     problem: str = ""
     """Why this node cannot run workers. Other nodes may be able to."""
+
+    def work(self, prepare: Callable[[], Call]) -> Work:
+        def prepare_if_fit() -> Call:
+            if self.problem:
+                raise SetupError(self.problem)
+            return prepare()
+
+        return Work(prepare_if_fit, share_downloads)
 
 
 def is_on_cluster(ctx: FlyteContext) -> bool:
     return ctx.execution_state is not None and ctx.execution_state.mode is ExecutionState.Mode.TASK_EXECUTION
 
 
-def place(config: Elastic, task_name: str, wants_gpus: bool, ctx: FlyteContext) -> Placement:
-    nodes = NodeRange.parse(config.nnodes)
+def place(task: TaskFacts, ctx: FlyteContext) -> Placement:
+    config, nodes = task.config, NodeRange.parse(task.config.nnodes)
     operator = OperatorEnvironment.read(os.environ, socket.gethostname()) if nodes.max > 1 else None
     if operator:
-        return _as_one_node(config, operator, _shared_job_id(operator, task_name, ctx))
+        return _as_one_node(task, ctx, operator)
     if nodes.max > 1 and is_on_cluster(ctx):
         raise SetupError(
             f"nnodes={config.nnodes!r}, but this pod has none of the operator's PET_* variables. Most likely Flyte's "
             "`pytorch` task plugin is not enabled, and it ran the task as one plain pod: `flyte-elastic doctor` checks."
         )
-    return _as_whole_job(config, nodes, task_name, wants_gpus)
+    return _as_whole_job(task, ctx, nodes)
 
 
 def join_command(join: JoinSpec) -> str:
@@ -83,7 +109,8 @@ def _local_job_id(rdzv_id: str, task_name: str) -> str:
     return f"{rdzv_id}/{task_name.rpartition('.')[2]}"
 
 
-def _as_one_node(config: Elastic, operator: OperatorEnvironment, job_id: str) -> Placement:
+def _as_one_node(task: TaskFacts, ctx: FlyteContext, operator: OperatorEnvironment) -> Placement:
+    config = task.config
     backend = operator.backend or config.rdzv_backend
     nodes = operator.nodes or NodeRange.parse(config.nnodes)
     configs = {**config.rdzv_configs, **operator.rdzv_configs}
@@ -97,17 +124,16 @@ def _as_one_node(config: Elastic, operator: OperatorEnvironment, job_id: str) ->
     if "is_host" in configs:
         hosts_store = str(configs["is_host"]).lower() in ("1", "true", "t", "yes", "y")
     join = JoinSpec(
-        job_id=job_id,
+        job_id=_shared_job_id(operator, task.name, ctx),
         nodes=nodes,
         name=operator.pod_name or f"{socket.gethostname()}-{os.getpid()}",
         number=number,
         backend=backend,
         endpoint=_endpoint(config, operator, backend),
-        configs=configs,
         max_restarts=int(config.max_restarts) if operator.max_restarts is None else operator.max_restarts,
         hosts_store=hosts_store,
         local_addr=operator.local_addr,
-    )
+    ).configured(configs, os.environ)
     nproc = parse_nproc(config.nproc_per_node)
     if isinstance(nproc, int):  # For a word, the operator's number only stands in.
         nproc = operator.nproc or nproc
@@ -115,7 +141,7 @@ def _as_one_node(config: Elastic, operator: OperatorEnvironment, job_id: str) ->
         workers, problem = count_workers(nproc), ""
     except SetupError as error:
         workers, problem = 1, str(error)
-    return Placement(_plan(config, join, workers, node_environment(workers)), is_local=False, problem=problem)
+    return Placement(_spec(task, ctx, join, workers, node_environment(workers)), is_local=False, problem=problem)
 
 
 def _static_rank(nodes: NodeRange, rank: int | None) -> int:
@@ -142,13 +168,13 @@ def _endpoint(config: Elastic, operator: OperatorEnvironment, backend: str) -> s
     return endpoint
 
 
-def _as_whole_job(config: Elastic, nodes: NodeRange, task_name: str, wants_gpus: bool) -> Placement:
-    count = nodes.min
+def _as_whole_job(task: TaskFacts, ctx: FlyteContext, nodes: NodeRange) -> Placement:
+    config, count = task.config, nodes.min
     if nodes.max > 1 and os.environ.get(LOCAL_NODES):
         count = parse_count(LOCAL_NODES, os.environ[LOCAL_NODES], least=1)
     nproc = parse_nproc(config.nproc_per_node)
     workers = count_workers(nproc) if isinstance(nproc, int) else max(1, count_workers(nproc) // count)
-    gpus = _share_gpus(count, workers, wants_gpus or nproc in ("gpu", "auto"))
+    gpus = _share_gpus(count, workers, task.wants_gpus or nproc in ("gpu", "auto"))
     if count > 1 and count * workers > MAX_LOCAL_WORKERS:
         raise SetupError(_too_many(count, workers, f"the limit is {MAX_LOCAL_WORKERS}"))
     backend = config.rdzv_backend
@@ -160,7 +186,7 @@ def _as_whole_job(config: Elastic, nodes: NodeRange, task_name: str, wants_gpus:
         backend = "c10d"
     address = f"{'http://' * (backend == 'etcd-v3')}{LOOPBACK}:{free_port()}"
     join = JoinSpec(
-        job_id=_local_job_id(uuid.uuid4().hex[:8], task_name),
+        job_id=_local_job_id(uuid.uuid4().hex[:8], task.name),
         nodes=NodeRange(count, count)
         if backend == "static"
         else NodeRange(min(nodes.min, count), max(nodes.max, count)),
@@ -168,25 +194,24 @@ def _as_whole_job(config: Elastic, nodes: NodeRange, task_name: str, wants_gpus:
         number=0,
         backend=backend,
         endpoint="" if nodes.max == 1 and backend == "c10d" else address,
-        configs={key: value for key, value in config.rdzv_configs.items() if key not in ("is_host", "rank")},
         max_restarts=int(config.max_restarts),
         expected_nodes=count,
         hosts_store=True,
         local_addr=LOOPBACK,
-    )
+    ).configured({k: v for k, v in config.rdzv_configs.items() if k not in ("is_host", "rank")}, os.environ)
     env = node_environment(count * workers)
     if nodes.max == 1:
-        return Placement(_plan(config, join, workers, env))
+        return Placement(_spec(task, ctx, join, workers, env))
     logger.warning(
         "nnodes=%r, but no operator started this process (no PET_* variables): simulating %s on this machine. "
         "%s picks another count.",
         *(config.nnodes, f"{count} nodes" if count > 1 else "1 node", LOCAL_NODES),
     )
-    plans = [
-        _plan(config, replace(join, name=f"node-{i}", number=i, hosts_store=i == 0), workers, env | gpus[i])
-        for i in range(count)
+    joins = [
+        replace(join, name=f"node-{i}", number=i, hosts_store=i == 0, takes_rank_zero=i == 0) for i in range(count)
     ]
-    return Placement(plans[0], tuple(plans[1:]))
+    specs = [_spec(task, ctx, each, workers, env | own) for each, own in zip(joins, gpus, strict=True)]
+    return Placement(replace(specs[0], simulated=specs[1:], starts_etcd=backend == "etcd-v3"))
 
 
 def _share_gpus(nodes: int, workers: int, needed: bool) -> list[dict[str, str]]:
@@ -205,15 +230,19 @@ def _too_many(nodes: int, workers: int, why: str) -> str:
     return f"Cannot simulate {nodes} nodes of {workers} workers here: {why}. Set {LOCAL_NODES} to a smaller count."
 
 
-def _plan(config: Elastic, join: JoinSpec, workers: int, env: dict[str, str]) -> NodePlan:
-    grace = os.environ.get("FLYTE_ELASTIC_GRACE_SECONDS")
-    return NodePlan(
+def _spec(task: TaskFacts, ctx: FlyteContext, join: JoinSpec, workers: int, env: dict[str, str]) -> Spec:
+    config, grace = task.config, os.environ.get(GRACE)
+    return Spec(
         join=join,
         nproc=workers,
         env=env,
         start_method=config.start_method,
-        monitor_interval=float(config.monitor_interval),
+        libraries=WORKER_LIBRARIES,
+        preload=config.preload,
         hang_timeout=None if config.hang_timeout is None else float(config.hang_timeout),
         log_ranks=config.log_ranks,
-        grace=parse_count("FLYTE_ELASTIC_GRACE_SECONDS", grace) if grace else NodePlan.grace,
+        is_program=task.is_program,
+        grace=min(parse_count(GRACE, grace), LONGEST_WAIT) if grace else Spec.grace,
+        blob=blob_location(ctx),
+        uploads=UploadPolicy.parse(os.environ),
     )

@@ -1,28 +1,29 @@
-"""Keeps the report up to date: the events file on each node, and the Deck on one."""
+"""The sink that keeps the report up to date: the events file on each node, and the Deck on one."""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 from flytekit import Deck
-from flytekit.core.context_manager import FlyteContext, FlyteContextManager
+from flytekit.core.context_manager import FlyteContext
 
-from ..engine.agent.journal import Event, Journal
+from ..engine import Sink
+from ..engine.protocol.events import Event
 from ..log import logger
 from ..report.page import render
 from ..report.timeline import Timeline, duration
-from ..system import start_thread
+from . import internals
 from .placement import is_on_cluster
 from .storage import Storage
 
 EVENTS_FILE = "elastic-events.jsonl"
-PUBLISH_INTERVAL = 10.0
 
 
 class _LiveDeck(Deck):
@@ -35,27 +36,35 @@ class _LiveDeck(Deck):
         return self._render()
 
 
-class Reporter:
+class Reporter(Sink):
     def __init__(self, ctx: FlyteContext, with_deck: bool) -> None:
         self._ctx, self._with_deck = ctx, with_deck
         chosen = os.environ.get("FLYTE_ELASTIC_EVENTS")
         self._path = Path(chosen or os.path.join(ctx.file_access.get_random_local_directory(), EVENTS_FILE))
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._own: list[Event] = []
         self._inherited: list[Event] | None = None
-        self._has_news, self._is_over = threading.Event(), threading.Event()
-        self._lock = threading.Lock()
-        self.journal = Journal(self._on_event)
+        self._publishing = threading.Lock()
+        self._is_file_failing = False
+        if with_deck and ctx.user_space_params:
+            ctx.user_space_params.decks.append(_LiveDeck(lambda: render(self._timeline())))
 
-    def publish_while(self, is_our_turn: Callable[[], bool]) -> None:
-        if self._with_deck and self._ctx.user_space_params:
-            self._ctx.user_space_params.decks.append(_LiveDeck(lambda: render(self._timeline())))
-            start_thread("report", self._keep_publishing, is_our_turn)
+    def record(self, events: Sequence[Event]) -> None:
+        self._own += events
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab") as file:
+                file.writelines(event.to_line() for event in events)
+        except OSError as error:  # A full disk must not end the job.
+            if not self._is_file_failing:
+                logger.warning("cannot write events to %s: %s", self._path, error.strerror)
+            self._is_file_failing = True
+
+    def publish(self) -> None:
+        self._publish()
 
     def finish(self) -> None:
-        """On the node that stores the job's result. flytekit then stores the Deck, unless a local run has failed."""
-        self.close()
-        page = self._publish() if self._with_deck else None
-        timeline = self._timeline()
+        """On the node that has the job's result. flytekit then stores the Deck, unless a local run has failed."""
+        page, timeline = self._publish(), self._timeline()
         if not is_on_cluster(self._ctx) and timeline.restarts:
             logger.info(
                 "%d restart%s cost %s, and %.0f%% of the run went into steps that were kept. Details: %s",
@@ -63,34 +72,20 @@ class Reporter:
                 *(100 * timeline.goodput, page or self._path),
             )
 
-    def close(self) -> None:
-        self._is_over.set()
-        self._has_news.set()
-
-    def _on_event(self, event: Event) -> None:
-        with contextlib.suppress(OSError), self._path.open("ab") as file:  # A full disk must not end the job.
-            file.write(msgspec.json.encode(event) + b"\n")
-        self._has_news.set()
-
-    def _keep_publishing(self, is_our_turn: Callable[[], bool]) -> None:
-        while self._has_news.wait() and not self._is_over.wait(1):
-            self._has_news.clear()
-            if is_our_turn():
-                self._publish()
-                self._is_over.wait(PUBLISH_INTERVAL)
-
     def _events(self) -> list[Event]:
         inherited = self._inherited or []
-        return inherited + [e for e in list(self.journal.events) if not inherited or e.time > inherited[-1].time]
+        return inherited + [e for e in list(self._own) if not inherited or e.time > inherited[-1].time]
 
     def _timeline(self) -> Timeline:
         return Timeline(self._events(), time.time())
 
     def _publish(self) -> Path | None:
-        with self._lock:
+        if not self._with_deck:
+            return None
+        with self._publishing:
             try:
                 if is_on_cluster(self._ctx):
-                    self._upload()
+                    contextvars.copy_context().run(self._upload)
                     return None
                 page = self._path.with_suffix(".html")
                 page.write_text(f'<!doctype html><meta charset="utf-8">{render(self._timeline())}', encoding="utf-8")
@@ -108,9 +103,8 @@ class Reporter:
             lines = filesystem.cat_file(path).splitlines() if filesystem.exists(path) else []
             self._inherited = []
             with contextlib.suppress(msgspec.DecodeError):
-                self._inherited += (msgspec.json.decode(line, type=Event) for line in lines)
-        filesystem.pipe_file(path, b"".join(msgspec.json.encode(event) + b"\n" for event in self._events()))
-        FlyteContextManager.current_context()  # Makes the base context, which a new thread lacks.
+                self._inherited += map(Event.from_line, lines)
+        filesystem.pipe_file(path, b"".join(event.to_line() for event in self._events()))
         state = self._ctx.execution_state.with_params(user_space_params=params)
-        with FlyteContextManager.with_context(self._ctx.with_execution_state(state)):
-            Deck.publish()
+        internals.begin_context_stack(self._ctx.with_execution_state(state).build())
+        Deck.publish()

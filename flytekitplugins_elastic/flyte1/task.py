@@ -6,18 +6,14 @@ import copy
 import hashlib
 import os
 from collections.abc import Callable
-from contextvars import ContextVar
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flytekit import PythonFunctionTask
 from flytekit.configuration import SerializationSettings
-from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.context_manager import FlyteContext, FlyteContextManager
 from flytekit.core.python_auto_container import PythonAutoContainerTask
 from flytekit.core.resources import construct_extended_resources
 from flytekit.core.task import TaskPlugins
-from flytekit.exceptions.user import FlyteUserRuntimeException
 
 from ..config import Elastic, check, for_every_elastic_class
 from ..engine.worker.failures import SetupError
@@ -25,10 +21,12 @@ from ..engine.worker.user_modules import refuse_call_during_import
 from . import internals, overrides, template
 from .call import Call
 from .context import WorkerContext
+from .dispatch import current_dispatch
+from .entrypoint import Entrypoint
 from .errors import WorkerFailedError
-from .placement import is_on_cluster
-from .pod import PodRun
-from .run import Run, TaskFacts
+from .placement import TaskFacts, is_on_cluster
+from .pod import run_pod
+from .run import run_task
 
 if TYPE_CHECKING:
     from flyteidl.core.tasks_pb2 import ExtendedResources
@@ -36,8 +34,6 @@ if TYPE_CHECKING:
 __all__ = ["Elastic", "ElasticFunctionTask", "ElasticTask"]
 
 Self = TypeVar("Self", bound="ElasticTask")
-
-_pod_run: ContextVar[Run | None] = ContextVar("pod_run", default=None)
 
 
 class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  # type: ignore[metaclass]
@@ -92,34 +88,28 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         return construct_extended_resources(accelerator=self.accelerator, shared_memory=shared_memory)
 
     def dispatch_execute(self, ctx: FlyteContext, input_literal_map: Any) -> Any:
-        attempt = partial(super().dispatch_execute, ctx, input_literal_map)
-        if not self._is_pod_of_a_job(ctx):
-            return attempt()
-        # A pod joins first, so that trouble with its inputs or outputs can be weighed against the job.
-        try:
-            with PodRun(self._facts(ctx), ctx) as run:
-                token = _pod_run.set(run)
-                try:
-                    return run.dispatch(attempt)
-                finally:
-                    _pod_run.reset(token)
-        except (WorkerFailedError, IgnoreOutputs, SetupError, ValueError) as error:
-            raise FlyteUserRuntimeException(error) from error
+        self._take_over_pod(ctx)
+        return super().dispatch_execute(ctx, input_literal_map)
 
     def run_on_workers(self, prepare: Callable[[], tuple[Callable[..., Any], dict[str, Any]]]) -> Any:
         """`prepare` gives the function that each worker calls, and its arguments."""
         ctx = FlyteContextManager.current_context()
+        self._take_over_pod(ctx)  # A map task calls `execute` directly.
 
-        def train(run: Run) -> Any:
-            return run.train(Call(*prepare(), WorkerContext.capture(ctx)))
+        def prepare_call() -> Call:
+            return Call(*prepare(), WorkerContext.capture(ctx))
 
+        if dispatch := current_dispatch.get():
+            return dispatch.pause(prepare_call())
         try:
-            if joined := _pod_run.get():
-                return train(joined)
-            with (PodRun if self._is_pod_of_a_job(ctx) else Run)(self._facts(ctx), ctx) as run:
-                return run.dispatch(partial(train, run))
+            return run_task(self._facts(ctx), ctx, prepare_call)
         except (WorkerFailedError, SetupError) as error:
             raise error.with_traceback(None)  # noqa: B904 - Our frames would only bury the user's.
+
+    def _take_over_pod(self, ctx: FlyteContext) -> None:
+        """On a pod of a PyTorchJob, this does not return."""
+        if not current_dispatch.get() and self._is_pod_of_a_job(ctx) and (entrypoint := Entrypoint.running(self)):
+            run_pod(self._facts(ctx), entrypoint)
 
     def _is_pod_of_a_job(self, ctx: FlyteContext) -> bool:
         return is_on_cluster(ctx) and template.task_type(self._facts(ctx).config) == "pytorch"

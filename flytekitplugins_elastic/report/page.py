@@ -103,15 +103,16 @@ def _runs(timeline: Timeline, column: Callable[[float], int]) -> dict[tuple[str,
 
 
 def _culprits(stopped: Round) -> list[str]:
-    if stopped.stop is None:
-        return []
-    failure = stopped.stop.failure
-    return [n for n in stopped.nodes if (n == failure.host if failure else stopped.stop.text.endswith(f" {n} is gone"))]
+    event = stopped.stop
+    if event and event.failure:
+        return [node for node in stopped.nodes if node == event.failure.host]
+    lost = event.stop.nodes if event and event.stop and event.stop.kind == "lost" else ()
+    return [node for node in stopped.nodes if node in lost]
 
 
 def _rounds(timeline: Timeline) -> str:
     def row(each: Round) -> str:
-        why = each.stop.text.partition(": ")[2] if each.stop else ""
+        why = each.stop.stop.describe(each.stop.failure) if each.stop and each.stop.stop else ""
         cost = "" if each.cost is None else duration(each.cost)
         return (
             f'<tr><td class="tight">{each.number}</td><td class="tight">{duration(each.began - timeline.began)}</td>'

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..engine.agent.journal import Event
+from ..engine.protocol.events import Event
 from ..engine.protocol.messages import Failure
 
 State = Literal["waiting", "starting", "training", "recovering"]

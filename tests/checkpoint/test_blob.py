@@ -44,8 +44,8 @@ def stored_steps(s3, folder):
 def test_a_retry_resumes_even_after_an_attempt_that_saved_nothing(attempt):
     node, ranks, _ = attempt(nodes=3)
     save(ranks, 7, per_rank=True, state=everything())
-    node.flush()
-    attempt()[0].flush()
+    node.flush().result()
+    attempt()[0].flush().result()
     _, ranks, _ = attempt(nodes=3)
     assert_same(ranks[2].load(None), everything())
     assert [rank.load_per_rank() for rank in ranks] == [f"7 of rank {rank}" for rank in range(3)]
@@ -55,7 +55,7 @@ def test_the_last_few_are_kept_and_plain_torch_reads_them(attempt, s3):
     node, ranks, folder = attempt()
     for step in range(5):
         save(ranks, step, state={"step": step, "weights": torch.ones(2)})
-        node.flush()
+        node.flush().result()
     assert stored_steps(s3, folder) == [2, 3, 4]
     state = torch.load(io.BytesIO(s3.cat_file(f"{folder}/step-000000000004-1-0/state.pt")), weights_only=True)
     assert_same(state, {"step": 4, "weights": torch.ones(2)})
@@ -74,7 +74,7 @@ def test_a_damaged_upload_falls_back_to_the_one_before(attempt, s3, capsys, name
     node, ranks, folder = attempt(nodes=2)
     for step in (1, 2):
         save(ranks, step, per_rank=True)
-        node.flush()
+        node.flush().result()
     path = f"{folder}/step-000000000002-1-0/{name}"
     s3.pipe_file(path, contents) if contents else s3.rm_file(path)
     assert loaded_steps(attempt(nodes=2)[1]) == [1, 1]

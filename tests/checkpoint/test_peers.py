@@ -1,5 +1,6 @@
 """Node memory and peers."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -11,7 +12,6 @@ import torch
 from checkpoint_servers import Cluster, loaded_steps, save
 
 from flytekitplugins_elastic.checkpoint.format import layout
-from flytekitplugins_elastic.checkpoint.format.channel import Channel
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
 from flytekitplugins_elastic.checkpoint.format.messages import (
     SMALL_PART,
@@ -24,6 +24,7 @@ from flytekitplugins_elastic.checkpoint.format.messages import (
 )
 from flytekitplugins_elastic.checkpoint.format.tree import Flat
 from flytekitplugins_elastic.checkpoint.server.buffers import Buffer
+from flytekitplugins_elastic.checkpoint.server.link import Link
 
 
 @pytest.fixture
@@ -37,21 +38,21 @@ def test_a_node_holds_replicated_state_once_in_two_reused_buffers(cluster, size)
     ranks = cluster.start_round(node := cluster.new_node())
     for step in range(2):
         save(ranks, step, state=bytes(size))
-    buffers = set(node.buffers.living())
+    buffers = set(node.node.buffers.living())
     for step in range(2, 9):
         save(ranks, step, state=bytes(size))
-    assert set(node.buffers.living()) == buffers
+    assert set(node.node.buffers.living()) == buffers
     assert len(buffers) == 2
 
 
 def test_a_slow_reader_costs_one_more_buffer_and_keeps_its_step(cluster):
     ranks = cluster.start_round(node := cluster.new_node())
     save(ranks, 0)
-    (key,) = node.buffers.parts()
-    with node.buffers.holding(key) as held:
+    (key,) = node.node.buffers.parts()
+    with node.node.buffers.holding(key) as held:
         for step in range(1, 9):
             save(ranks, step)
-        assert (held.key, len(node.buffers.living())) == (key, 3)
+        assert (held.key, len(node.node.buffers.living())) == (key, 3)
 
 
 def test_a_save_that_is_cut_short_leaves_the_previous_step(cluster):
@@ -77,13 +78,13 @@ class Stall(threading.Event):
 def test_saves_do_not_wait_for_a_busy_server_and_outlive_their_worker(tmp_path, ending):
     local = fsspec.filesystem("file", auto_mkdir=True)
     with Cluster(BlobLocation(lambda _: local, str(tmp_path))) as cluster:
-        (rank,) = cluster.start_round(node := cluster.new_node(stall := Stall()))
+        (rank,) = cluster.start_round(node := cluster.new_node((stall := Stall()).saved))
         for step in range(50):
             rank.save({"step": step}, step, None)
         cluster.end_workers()
         stall.set()
         if ending == "flush":
-            node.flush()
+            node.flush().result()
             node = cluster.new_node()
         assert loaded_steps(cluster.start_round(node)) == [49]
 
@@ -110,7 +111,7 @@ def test_a_save_in_the_middle_of_a_save_does_not_tear_it(cluster):
     first, last = torch.ones(3), torch.ones(3)
     with Interruption():
         save(ranks, 2, state=[first, last])
-    assert 1 in {key.step.version.step for key in node.buffers.parts()}
+    assert 1 in {key.step.version.step for key in node.node.buffers.parts()}
     assert torch.cat(ranks[0].load(None)).tolist() == [1] * 6
 
 
@@ -165,23 +166,26 @@ def test_per_rank_state_outlives_its_node_but_not_its_world_size(cluster):
     assert (loaded_steps(ranks), ranks[0].load_per_rank()) == ([5, 5], None)
 
 
+async def list_files(port, token):
+    with await Link.open("127.0.0.1", port, token, 30) as link:
+        return await link.ask(ListFiles(), dict)
+
+
 def test_only_members_are_answered(cluster):
     cluster.start_round(node := cluster.new_node())
-    port, token, *_ = node.offer()
-    with contextlib.closing(Channel.open(("127.0.0.1", port), token, 30)) as member:
-        assert member.ask(ListFiles(), dict) == {}
-    with (
-        contextlib.closing(Channel.open(("127.0.0.1", port), "0" * 32, 30)) as stranger,
-        pytest.raises(ConnectionError),
-    ):
-        stranger.ask(ListFiles(), dict)
+    port, token, *_ = node.inventory().result()
+    assert asyncio.run(list_files(port, token)) == {}
+    with pytest.raises(ConnectionError):
+        asyncio.run(list_files(port, "0" * 32))
 
 
 def test_bytes_that_change_on_the_way_are_noticed():
+    async def send_and_receive():
+        await Link(sender).send_contents(source.fd, 100)
+        wire_out.sendall(b"\x01" + wire_in.recv(116)[1:])
+        await Link(receiver).receive_contents(target.fd, 100)
+
     (sender, wire_in), (wire_out, receiver) = socket.socketpair(), socket.socketpair()
-    with sender, wire_in, wire_out, receiver:
-        source, target = Buffer().resize(100), Buffer().resize(100)
-        threading.Thread(target=Channel(sender).send_contents, args=(source.fd, 100)).start()
-        wire_out.sendall(b"\x01" + Channel(wire_in).read(116)[1:])
-        with pytest.raises(ConnectionError, match="checksum"):
-            Channel(receiver).receive_contents(target.fd, 100)
+    source, target = Buffer().resize(100), Buffer().resize(100)
+    with sender, wire_in, wire_out, receiver, pytest.raises(ConnectionError, match="checksum"):
+        asyncio.run(send_and_receive())

@@ -20,7 +20,7 @@ VALIDATE_EXAMPLES = """
 import sys
 from pathlib import Path
 from flytekitplugins_elastic.cli import main
-from flytekitplugins_elastic.flyte.serialize import elastic_tasks
+from flytekitplugins_elastic.flyte1.serialize import elastic_tasks
 
 for file in sorted(Path("examples").glob("*.py")):
     for name, task in elastic_tasks(file).items():

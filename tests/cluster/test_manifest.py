@@ -184,12 +184,8 @@ def test_bad_input_gets_one_line(task_file, file, arguments, message):
     assert message in error_of(cli("render", task_file(**file), *arguments), 1)
 
 
-@pytest.mark.parametrize(
-    ("sidecar", "problem"),
-    [("name='pytorch', image='a:1'", "give the sidecar of that name another"), ("name='log'", "'log' has no image")],
-)
-def test_what_the_crd_does_not_check(task_file, sidecar, problem):
+def test_a_sidecar_that_has_the_primary_containers_name(task_file):
     before = "from flytekit import PodTemplate; from kubernetes.client import V1Container, V1PodSpec"
-    template = f"PodTemplate(pod_spec=V1PodSpec(containers=[V1Container({sidecar})]))"
+    template = "PodTemplate(pod_spec=V1PodSpec(containers=[V1Container('pytorch', image='a:1')]))"
     file = task_file(before=before, options=f"task_config=Elastic(2), pod_template={template}")
-    assert problem in error_of(cli("render", file, "train"), 1)
+    assert "give the sidecar of that name another" in error_of(cli("render", file, "train"), 1)

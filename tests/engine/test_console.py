@@ -7,7 +7,8 @@ from collections import deque
 from flytekit import task
 
 from flytekitplugins_elastic import Elastic
-from flytekitplugins_elastic.engine.agent.console import Relay
+from flytekitplugins_elastic.engine.agent.console import Console
+from flytekitplugins_elastic.engine.agent.relay import Relay
 
 
 def chatter():
@@ -49,9 +50,11 @@ def test_a_progress_bar_takes_few_lines_in_a_log(capsys):
 
 def test_a_terminal_keeps_the_bar_below_other_lines(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    bar, other = (Relay("stdout", prefix, True, deque()) for prefix in ("[0] ", "[1] "))
+    console = Console()
+    bar, other = (Relay("stdout", prefix, console, deque()) for prefix in ("[0] ", "[1] "))
     for relay, data in ((bar, b"\r10%"), (other, b"hello\n"), (bar, b"\r20%"), (bar, b"\n")):
         relay.feed(data)
+    console.close()
     assert capsys.readouterr().out.split("\r\x1b[K") == ["[0] 10%", "[1] hello\n[0] 10%", "[0] 20%\n"]
 
 

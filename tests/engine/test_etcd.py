@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import queue
 import re
 import signal
 import sys
@@ -16,12 +15,12 @@ from kube import self_signed
 from scripted import ScriptedJob
 from servers import Etcd, require, unused_port, wait_for
 from specs import serialize
+from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
 from flytekitplugins_elastic import Elastic
 from flytekitplugins_elastic.config import NodeRange
-from flytekitplugins_elastic.engine.rendezvous.backends import open_membership
+from flytekitplugins_elastic.engine import JoinSpec
 from flytekitplugins_elastic.engine.rendezvous.handler import Rendezvous
-from flytekitplugins_elastic.engine.rendezvous.membership import JoinSpec, Outage
 
 
 @pytest.fixture
@@ -136,10 +135,12 @@ def test_a_local_run_without_etcd_says_so(capsys, monkeypatch):
 
 @contextlib.contextmanager
 def joined(endpoint, **configs):
-    updates = queue.SimpleQueue()
-    spec = JoinSpec("job", NodeRange(1, 1), "node", backend="etcd-v3", endpoint=endpoint, configs=configs)
-    with contextlib.closing(Rendezvous(open_membership(spec), updates.put)) as node:
-        yield node, updates
+    spec = JoinSpec("job", NodeRange(1, 1), "node", backend="etcd-v3", endpoint=endpoint)
+    node = Rendezvous(spec.configured(configs, os.environ))
+    try:
+        yield node
+    finally:
+        node.shutdown()
 
 
 def test_a_compacted_watch_is_survived(tmp_path, monkeypatch):
@@ -157,13 +158,13 @@ def test_a_compacted_watch_is_survived(tmp_path, monkeypatch):
             return original(*args, **kwargs)
 
         monkeypatch.setattr(pyetcd.MultiEndpointEtcd3Client, "add_watch_prefix_callback", watch_too_late)
-        with joined(f"127.0.0.1:{unused_port()},{etcd.endpoints[0]}") as (node, _):
+        with joined(f"127.0.0.1:{unused_port()},{etcd.endpoints[0]}") as node:
             assert [node.next_rendezvous().world_size for _ in range(2)] == [1, 1]
         assert len(compactions) == 2
 
 
 def test_ipv6(tmp_path):
-    with Etcd(tmp_path, host="[::1]") as etcd, joined(f"http://{etcd.endpoints[0]}") as (node, _):
+    with Etcd(tmp_path, host="[::1]") as etcd, joined(f"http://{etcd.endpoints[0]}") as node:
         assert node.next_rendezvous().world_size == 1
 
 
@@ -196,7 +197,7 @@ class TestSecured:
         self.use(monkeypatch, right | {"PASSWORD": ""})
         logins, connect = [], Connection.__init__
         monkeypatch.setattr(Connection, "__init__", lambda *args: logins.append(connect(*args)))
-        with joined(endpoint, password_file=str(tmp_path / "password")) as (node, _):
+        with joined(endpoint, password_file=str(tmp_path / "password")) as node:
             wait_for(lambda: node.next_rendezvous() and len(logins) > 1, "a second login")
             assert node.next_rendezvous().rank == 0
 
@@ -223,9 +224,8 @@ class TestSecured:
             "file": {"KEY": "/no"},
         }
         self.use(monkeypatch, right | wrong.get(mistake, {}))
-        with joined(f"127.0.0.1:{unused_port()}" if mistake == "address" else endpoint) as (_, updates):
-            outage = updates.get(timeout=60)
-        assert isinstance(outage, Outage)
-        assert message in outage.why
-        assert outage.hopeless == (mistake != "address")
-        assert not re.search("s3cret|gu3ss", outage.why)
+        address = f"127.0.0.1:{unused_port()}" if mistake == "address" else endpoint
+        with joined(address, join_timeout=1) as node, pytest.raises(RendezvousConnectionError, match=message) as caught:
+            node.next_rendezvous()
+        assert ("Gave up after" in str(caught.value)) == (mistake == "address"), "only an address is worth waiting for"
+        assert not re.search("s3cret|gu3ss", str(caught.value))

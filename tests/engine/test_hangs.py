@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 import time
@@ -51,9 +52,9 @@ def test_the_stuck_rank_is_named_with_every_ranks_stack(fault, verdict):
 
 
 def test_a_node_that_is_slow_to_take_its_stacks_finds_its_ranks_where_they_hung(monkeypatch):
-    def late(workers, collect=group.collect_stacks):
-        time.sleep(2)
-        return collect(workers)
+    async def late(workers, collect=group.collect_stacks):
+        await asyncio.sleep(2)
+        return await collect(workers)
 
     monkeypatch.setattr(group, "collect_stacks", late)  # Node 0 is this process.
     with pytest.raises(WorkerFailedError, match=r"(?s)was stopped.*ranks 0-1, 3 \(most.*dist.all_reduce"):

@@ -293,8 +293,8 @@ def test_workers_that_cannot_fit_are_refused(monkeypatch):
 def test_simulated_nodes_share_the_gpus_out(monkeypatch):
     monkeypatch.setattr(placement, "count_gpus", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    placed = placement.place(Elastic(2, 2), "t", True, FlyteContextManager.current_context())
-    assert [plan.env["CUDA_VISIBLE_DEVICES"] for plan in (placed.own, *placed.simulated)] == ["4,5", "6,7"]
+    placed = placement.place(placement.TaskFacts("t", Elastic(2, 2), True), FlyteContextManager.current_context()).spec
+    assert [spec.env["CUDA_VISIBLE_DEVICES"] for spec in (placed, *placed.simulated)] == ["4,5", "6,7"]
 
 
 def test_a_killed_warm_process_is_replaced():
@@ -303,7 +303,7 @@ def test_a_killed_warm_process_is_replaced():
         gather(None)
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "0":
             (warm := psutil.Process().parent().parent()).kill()
-            wait_for(lambda: warm.status() == psutil.STATUS_ZOMBIE, "its end")
+            wait_for(lambda: psutil.Process().parent().ppid() != warm.pid, "its end")
             os.kill(os.getpid(), signal.SIGKILL)
         return len(gather(None))
 

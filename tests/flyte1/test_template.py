@@ -79,7 +79,7 @@ def test_a_subclass_is_still_elastic():
 
 def test_it_serializes_without_torch(tmp_path):
     source = """
-from specs import serialize
+        from specs import serialize
 
         @task(task_config=Elastic(nnodes=2, nproc_per_node="gpu"))
         def train() -> None: ...

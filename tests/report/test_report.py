@@ -11,7 +11,8 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint
-from flytekitplugins_elastic.engine.agent.journal import Event
+from flytekitplugins_elastic.engine.protocol.events import Event
+from flytekitplugins_elastic.engine.protocol.messages import Stop
 from flytekitplugins_elastic.report.page import render
 from flytekitplugins_elastic.report.timeline import Timeline
 
@@ -84,7 +85,7 @@ def story(nodes, rounds):
             Event("round", at, "", number, tuple(names)),
             Event("training", at + 1, "", number),
             Event("checkpoint", at + 8, "", number),
-            Event("stop", at + 9, f"round {number} stopped: job-worker-{number % nodes} is gone", number),
+            Event("stop", at + 9, "", number, stop=Stop("lost", (f"job-worker-{number % nodes}",))),
         ]
     return Timeline([*events[:-1], Event("end", 10 * rounds, "", rounds)], now=0)
 

@@ -1,22 +1,23 @@
 """Real servers and their sockets, with this process playing every worker and the membership protocol."""
 
 import contextlib
+import os
 
 from flytekitplugins_elastic.checkpoint.client.connection import Client
 from flytekitplugins_elastic.checkpoint.client.session import Session
+from flytekitplugins_elastic.checkpoint.format.location import UploadPolicy
 from flytekitplugins_elastic.checkpoint.format.messages import Greet
-from flytekitplugins_elastic.checkpoint.server.server import ADDRESS_VARIABLE, CheckpointServer
+from flytekitplugins_elastic.checkpoint.server.server import CheckpointServer
 
 
 class Cluster(contextlib.ExitStack):
     def __init__(self, blob=None, workers=1):
         super().__init__()
-        self._blob, self._workers, self._addresses, self._round = blob, workers, {}, 0
+        self._blob, self._workers, self._round = blob, workers, 0
         self._clients = []
 
-    def new_node(self, listener=None):
-        server = CheckpointServer(listener, self._blob)
-        self._addresses[server] = server.open("127.0.0.1")[ADDRESS_VARIABLE]
+    def new_node(self, on_saved=lambda _: None):
+        server = CheckpointServer("127.0.0.1", self._blob, UploadPolicy.parse(os.environ), on_saved)
         self.callback(server.close)
         return server
 
@@ -24,12 +25,12 @@ class Cluster(contextlib.ExitStack):
         """Gives each rank's session."""
         self._round += 1
         self.end_workers()
-        offers = [("127.0.0.1", self._workers, node.offer()) for node in nodes]
+        offers = [("127.0.0.1", self._workers, node.inventory().result()) for node in nodes]
         for index, node in enumerate(nodes):
             node.begin_round(self._round, index, offers)
         size = len(nodes) * self._workers
         places = (divmod(rank, self._workers) for rank in range(size))
-        self._clients = [Client(self._addresses[nodes[n]], n * self._workers + i, i, size) for n, i in places]
+        self._clients = [Client(nodes[n].address, n * self._workers + i, i, size) for n, i in places]
         return [Session(client) for client in self._clients]
 
     def end_workers(self):

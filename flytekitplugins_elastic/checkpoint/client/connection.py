@@ -25,7 +25,7 @@ class Client:
     def conversation(self) -> Iterator[Channel]:
         """One that is cut short ends the connection, and the server then drops what was half written."""
         with self._lock:
-            channel, self._channel = self._channel or Channel.open(self._address, self._token, None), None
+            channel, self._channel = self._channel or Channel(self._address, self._token), None
             try:
                 yield channel
             except BaseException:
@@ -37,7 +37,7 @@ class Client:
 
 
 _client: Client | None = None
-_standalone: tuple[CheckpointServer, str] | None = None
+_standalone: CheckpointServer | None = None
 _lock = threading.Lock()
 
 
@@ -49,10 +49,9 @@ def current_client() -> Client:
             _client = Client(os.environ[ADDRESS_VARIABLE], *ranks)
         elif _client is None:
             if _standalone is None:
-                server = CheckpointServer()
-                _standalone = server, server.open(None)[ADDRESS_VARIABLE]
-                server.begin_round(1, 0, [("", 1, server.offer())])
-            _client = Client(_standalone[1], rank=0, local_rank=0, world_size=1)
+                _standalone = CheckpointServer()
+                _standalone.begin_round(1, 0, [("", 1, _standalone.inventory().result())])
+            _client = Client(_standalone.address, rank=0, local_rank=0, world_size=1)
         return _client
 
 
@@ -62,7 +61,7 @@ def close_standalone_server() -> None:
         raise CheckpointError("reset() is for unit tests: inside an Elastic task, checkpoints end with the task.")
     with _lock:
         if _standalone:
-            _standalone[0].close()
+            _standalone.close()
         _client = _standalone = None
 
 

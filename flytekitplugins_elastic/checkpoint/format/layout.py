@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ...log import logger
-from ...system import memory_at, memory_file, populate, read_into
+from ...system import map_file, memory_at, memory_file, populate, read_into
 from .tree import Flat, dtype_named, unflatten
 
 _PREAMBLE = struct.Struct("<QQ")
@@ -22,11 +22,6 @@ _ALIGNMENT = 64
 
 _Entry = tuple[torch.dtype, tuple[int, ...], int]
 """A tensor's dtype, shape and offset. Tied tensors have the same offset."""
-
-
-def map_file(fd: int, size: int) -> mmap.mmap:
-    """All at once: that is several times faster than a page fault for each page."""
-    return mmap.mmap(fd, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
 
 
 class Layout:
@@ -70,7 +65,6 @@ class Target:
         self._memory = map_file(fd, self.capacity)
         self._layout: Layout | None = None
         self._views: list[torch.Tensor] = []
-        self._gpus: set[torch.device] = set()
         self._is_pinned = False
 
     def write(self, packed: Packed) -> None:

@@ -12,7 +12,6 @@ import contextlib
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
 
 import msgspec
@@ -79,13 +78,12 @@ class BlobStore:
     def has(self, step: Step) -> bool:
         return MANIFEST in self._names_in(self._folder_of(step))
 
-    def write(
-        self, step: Step, part: Callable[[Key], AbstractContextManager[Buffer]], pace: Callable[[int], None]
-    ) -> None:
+    def write(self, step: Step, part: Callable[[Key], Buffer], pace: Callable[[int], None]) -> None:
         folder, files = self._folder_of(step), {}
         filesystem = self._location.filesystem(folder)
         for key in step.parts():
-            with part(key) as buffer, filesystem.open(f"{folder}/{_file_name(key)}", "wb") as file:
+            buffer = part(key)
+            with filesystem.open(f"{folder}/{_file_name(key)}", "wb") as file:
                 sink: Any = _Sink(file, pace)
                 torch.save(layout.read_views(buffer.fd, revive=False), sink)
                 pieces = layout.read_outline(buffer.fd) if key.kind == "shard" else None
@@ -111,7 +109,7 @@ class BlobStore:
                 manifest = self._manifest(folder)
                 kinds: tuple[Kind, ...] = ("state", "rank", "shard")
                 kinds = tuple(kind for kind in kinds if any(name.startswith(kind) for name in manifest.files))
-                # RoundState 0, since the rounds of another attempt say nothing about this one's.
+                # Round 0, since the rounds of another attempt say nothing about this one's.
                 step = Step(Version(version.step, 0), manifest.world_size, kinds)
             if step:
                 yield step, folder

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import threading
 import time
 
 import msgspec
@@ -19,48 +17,43 @@ class Files:
     """A file never changes once it is here: a new one takes its place."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._files: dict[str, tuple[FileInfo, Buffer | None]] = {}
 
     def put(self, path: str, fd: int | None, round_number: int) -> None:
         size, contents = (None, None) if fd is None else (os.fstat(fd).st_size, Buffer(fd))
-        with self._lock:
-            stamp = round_number, time.time_ns()
-            if path in self._files:
-                last = self._files[path][0].stamp
-                stamp = max(stamp, (last[0], last[1] + 1))
-            self._files[path] = FileInfo(stamp, size), contents
+        stamp = round_number, time.time_ns()
+        if path in self._files:
+            last = self._files[path][0].stamp
+            stamp = max(stamp, (last[0], last[1] + 1))
+        self._files[path] = FileInfo(stamp, size), contents
 
     def get(self, path: str) -> tuple[FileInfo | None, Buffer | None]:
         return self._files.get(path, (None, None))
 
     def listing(self, prefix: str = "") -> dict[str, FileInfo]:
-        with self._lock:
-            return {path: info for path, (info, _) in self._files.items() if path.startswith(prefix)}
+        return {path: info for path, (info, _) in self._files.items() if path.startswith(prefix)}
 
     def digest(self) -> str:
         listing = self.listing()
         return xxhash.xxh3_64_hexdigest(msgspec.json.encode(listing, order="sorted")) if listing else ""
 
-    def pull(self, peer: Peer) -> None:
+    async def pull(self, peer: Peer) -> None:
         """Takes whatever the peer has a newer copy of."""
-        with contextlib.closing(peer.connect()) as channel:
-            for path, listed in channel.ask(ListFiles(), dict[str, FileInfo]).items():
+        with await peer.connect() as link:
+            for path, listed in (await link.ask(ListFiles(), dict[str, FileInfo])).items():
                 if not self._is_newer(path, listed):
                     continue
-                info, contents = channel.ask(FetchFile(path), FileInfo | None), None
+                info, contents = await link.ask(FetchFile(path), FileInfo | None), None
                 if info is None:
                     raise CheckpointError("the peer is ending")
                 if info.size is not None:
                     require_memory(info.size)
-                    channel.receive_contents((contents := Buffer()).fd, info.size)
-                with self._lock:
-                    if self._is_newer(path, info):
-                        self._files[path] = info, contents
+                    await link.receive_contents((contents := Buffer()).fd, info.size)
+                if self._is_newer(path, info):
+                    self._files[path] = info, contents
 
     def clear(self) -> None:
-        with self._lock:
-            self._files.clear()
+        self._files.clear()
 
     def _is_newer(self, path: str, info: FileInfo) -> bool:
         own, _ = self.get(path)

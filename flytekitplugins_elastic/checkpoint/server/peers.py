@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..format.channel import Channel
 from ..format.messages import Inventory, Key, Resume, Step
+from .link import Link
 
 PEER_TIMEOUT = 30.0
 """For each read or write. A lost peer ends the round long before."""
@@ -18,10 +18,10 @@ PEER_TIMEOUT = 30.0
 class Peer:
     host: str
     workers: int
-    offer: Inventory
+    inventory: Inventory
 
-    def connect(self, timeout: float = PEER_TIMEOUT) -> Channel:
-        return Channel.open((self.host, self.offer.port), self.offer.token, timeout)
+    async def connect(self, timeout: float = PEER_TIMEOUT) -> Link:
+        return await Link.open(self.host, self.inventory.port, self.inventory.token, timeout)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Peers:
     def _holders(self) -> dict[Key, list[int]]:
         holders = defaultdict(list)
         for index, node in enumerate(self.nodes):
-            for holding in node.offer.holdings:
+            for holding in node.inventory.holdings:
                 for kind, ranks in holding.ranks.items():
                     for rank in ranks:
                         holders[Key(holding.step, kind, rank)].append(index)

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 from ...log import logger
+from ...threads import in_thread, start_task
 from ..format import layout
 from ..format.messages import AskResume, CheckpointError, Fetch, Key, Outline, Preview, Resume
 from .blob import BlobStore, CorruptError
 from .buffers import Buffer, BufferPool
 from .peers import Peers
 
+T = TypeVar("T")
+
+BLOB_READERS = 4
 BLOB_PATIENCE = 300.0
 """How long an outage is waited out, when the blob store has the only copy."""
 DECISION_TIMEOUT = 3600.0
@@ -26,103 +29,120 @@ DECISION_TIMEOUT = 3600.0
 class Restore:
     def __init__(self, peers: Peers, buffers: BufferPool, store: BlobStore | None) -> None:
         self.peers, self._buffers, self._store = peers, buffers, store
-        self._decision: Future[Resume | None] = Future()
-        self._deciding, self._fetching = threading.Lock(), threading.Lock()
-        self.in_memory = peers.newest_complete()
+        self._deciding: asyncio.Task[Resume | CheckpointError | None] | None = None
+        self._fetching, self._readers = asyncio.Lock(), asyncio.Semaphore(BLOB_READERS)
+        self._is_abandoned = False
+        self.in_memory = self._decision = peers.newest_complete()
         if self.in_memory:
-            self._decision.set_result(self.in_memory)
             buffers.protect(self.in_memory.step)
 
-    def decide(self) -> Resume | None:
-        """The blob store is asked only if a worker loads, and memory has no complete step."""
-        with self._deciding:
-            if not self._decision.done():
-                try:
-                    self._decision.set_result(self._ask_first_node() if self.peers.own else self._search())
-                except Exception as error:
-                    known = isinstance(error, CheckpointError)
-                    self._decision.set_exception(error if known else CheckpointError(f"Cannot load: {error!r}"))
-        return self._decision.result()
+    def abandon(self) -> None:
+        """The round is over. What is still being read must not be written over a later round's steps."""
+        self._is_abandoned = True
+        if self._deciding:
+            self._deciding.cancel()
 
-    @contextlib.contextmanager
-    def part(self, key: Key) -> Iterator[Buffer]:
+    async def decide(self) -> Resume | None:
+        """The blob store is asked only if a worker loads, and memory has no complete step."""
+        if self.in_memory:
+            return self.in_memory
+        self._deciding = self._deciding or start_task("restore", self._decide())
+        decision = await asyncio.shield(self._deciding)
+        if isinstance(decision, CheckpointError):
+            raise decision
+        return decision
+
+    @contextlib.asynccontextmanager
+    async def part(self, key: Key) -> AsyncIterator[Buffer]:
         """A shard from elsewhere is not kept: resharding reads more of them than a node has room for."""
         with contextlib.ExitStack() as holds:
             buffer = holds.enter_context(self._buffers.holding(key))
             if buffer is None and key.kind == "shard":
-                buffer = self._bring(key, self._blob_folder(key))
+                buffer = await self._bring(key)
             elif buffer is None:
-                with self._fetching:
+                async with self._fetching:
                     if not (buffer := holds.enter_context(self._buffers.holding(key))):
-                        self._bring(key, self._blob_folder(key))
+                        await self._bring(key)
                         buffer = holds.enter_context(self._buffers.holding(key))
-            assert buffer is not None, "the newest part of a slot is never written over"
+            if buffer is None:
+                raise CheckpointError(_lost(key, "later saves have taken its place"))
             yield buffer
 
-    def outline(self, key: Key) -> Any:
+    async def outline(self, key: Key) -> Any:
         with self._buffers.holding(key) as buffer:
             if buffer:
                 return layout.read_outline(buffer.fd)
         if self._store and (folder := self._blob_folder(key)):
-            return self._store.outline(folder, key)
+            return await self._read_blob(self._store.outline, folder, key)
         for peer in self.peers.holders_of(key):
-            with contextlib.suppress(OSError), contextlib.closing(peer.connect()) as channel:
-                return channel.ask(Outline(key), Any)
+            with contextlib.suppress(OSError), await peer.connect() as link:
+                return await link.ask(Outline(key), Any)
         raise CheckpointError(_lost(key, "no peer answers"))
 
-    def preview(self, key: Key) -> str | None:
+    async def preview(self, key: Key) -> str | None:
         """Only a hint: there is none unless the part is to come from a peer, and that peer answers at once."""
         for peer in () if key in self._buffers.parts() else self.peers.holders_of(key)[:1]:
-            with contextlib.suppress(OSError, CheckpointError), contextlib.closing(peer.connect(1)) as channel:
-                header: str = channel.ask(Preview(key), str)
+            with contextlib.suppress(OSError, CheckpointError), await peer.connect(1) as link:
+                header: str = await link.ask(Preview(key), str)
                 return header
         return None
 
+    async def _decide(self) -> Resume | CheckpointError | None:
+        try:
+            self._decision = await (self._ask_first_node() if self.peers.own else self._search())
+        except Exception as error:
+            return _as_checkpoint_error(error)
+        return self._decision
+
     def _blob_folder(self, key: Key) -> str | None:
-        resume = self._decision.result() if self._decision.done() else None
+        resume = self._decision
         return resume.blob_folder if resume and resume.step == key.step else None
 
-    def _bring(self, key: Key, blob_folder: str | None) -> Buffer:
-        def writing(size: int) -> AbstractContextManager[Buffer]:
-            return (
-                contextlib.nullcontext(Buffer().resize(size))
-                if key.kind == "shard"
-                else self._buffers.writing(key, size)
-            )
-
-        if self._store and blob_folder:
-            packed = self._store.read(blob_folder, key)
-            with writing(packed.size) as buffer:
-                layout.Target(buffer.fd).write(packed)
-            return buffer
+    async def _bring(self, key: Key) -> Buffer:
+        if self._store and (folder := self._blob_folder(key)):
+            return await self._read_blob(self._download, self._store, folder, key)
         trouble: object = "no node has it"
         for peer in self.peers.holders_of(key):
             try:
-                with contextlib.closing(peer.connect()) as channel, writing(channel.ask(Fetch(key), int)) as buffer:
-                    channel.receive_contents(buffer.fd, buffer.size)
+                with await peer.connect() as link, self._writing(key, await link.ask(Fetch(key), int)) as buffer:
+                    await link.receive_contents(buffer.fd, buffer.size)
                 return buffer
             except (OSError, CheckpointError) as error:
                 trouble = error
         raise CheckpointError(_lost(key, trouble))
 
-    def _ask_first_node(self) -> Resume | None:
-        with contextlib.closing(self.peers.nodes[0].connect(DECISION_TIMEOUT)) as channel:
-            resume: Resume | None = channel.ask(AskResume(self.peers.round), Resume | None)
+    def _writing(self, key: Key, size: int) -> AbstractContextManager[Buffer]:
+        if self._is_abandoned:
+            raise CheckpointError("The round is over.")
+        if key.kind == "shard":
+            return contextlib.nullcontext(Buffer().resize(size))
+        return self._buffers.writing(key, size)
+
+    async def _read_blob(self, read: Callable[..., T], *args: Any) -> T:
+        async with self._readers:
+            try:
+                return await in_thread("download", read, *args)
+            except Exception as error:
+                raise _as_checkpoint_error(error) from None
+
+    async def _ask_first_node(self) -> Resume | None:
+        with await self.peers.nodes[0].connect(DECISION_TIMEOUT) as link:
+            resume: Resume | None = await link.ask(AskResume(self.peers.round), Resume | None)
         return resume
 
-    def _search(self) -> Resume | None:
-        resume = self._search_blob_store(self._store) if self._store else None
+    async def _search(self) -> Resume | None:
+        resume = await self._search_blob_store(self._store) if self._store else None
         if resume is None and (resume := self.peers.newest_complete(need_per_rank=False)):
             logger.warning("resuming from step %d without per_rank, part of which is lost", resume.step.version.step)
         elif resume is None and self.peers.has_parts:
             logger.warning("no step is complete in memory or in the blob store, so load() gives None")
         return resume
 
-    def _search_blob_store(self, store: BlobStore) -> Resume | None:
+    async def _search_blob_store(self, store: BlobStore) -> Resume | None:
         deadline = time.monotonic() + BLOB_PATIENCE
         while True:
             try:
-                return self._newest_sound(store)
+                return await in_thread("download", self._newest_sound, store)
             except CheckpointError:
                 raise
             except Exception as error:
@@ -132,7 +152,15 @@ class Restore:
                 if time.monotonic() > deadline:
                     raise CheckpointError(f"The blob store has the only checkpoint, and fails: {error!r}") from None
                 logger.info("waiting for the blob store, which has the only checkpoint: %r", error)
-                time.sleep(5)
+                await asyncio.sleep(5)
+
+    # On a thread.
+
+    def _download(self, store: BlobStore, folder: str, key: Key) -> Buffer:
+        packed = store.read(folder, key)
+        with self._writing(key, packed.size) as buffer:
+            layout.Target(buffer.fd).write(packed)
+        return buffer
 
     def _newest_sound(self, store: BlobStore) -> Resume | None:
         for step, folder in store.steps():
@@ -140,13 +168,17 @@ class Restore:
             try:
                 for key in others:
                     store.verify(folder, key)
-                self._bring(state, folder)
+                self._download(store, folder, state)
             except CorruptError as error:
                 logger.warning("skipping the checkpoint %s: %s", folder, error)
                 continue
             logger.info("resuming from step %d in the blob store", step.version.step)
             return Resume(step, folder, has_per_rank=step.world_size == self.peers.world_size)
         return None
+
+
+def _as_checkpoint_error(error: Exception) -> CheckpointError:
+    return error if isinstance(error, CheckpointError) else CheckpointError(f"Cannot load: {error!r}")
 
 
 def _lost(key: Key, why: object) -> str:

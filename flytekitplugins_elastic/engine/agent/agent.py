@@ -1,253 +1,226 @@
-"""One node's agent. It starts and stops workers as the job's view says, and reports on them."""
+"""One node's agent: the loop that feeds the node's rules their events, and carries their actions out."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import math
-import queue
-import time
+import os
 from collections.abc import Callable
-from typing import Any, cast
 
-from torch.distributed.elastic.agent.server import ElasticAgent, RunResult, WorkerGroup, WorkerSpec, WorkerState
+from msgspec.structs import replace
 
-from ..protocol.messages import Failure, Phase, Stack, Status, View
+from ...checkpoint.server.server import ADDRESS_VARIABLE, CheckpointServer
+from ...log import logger
+from ...threads import in_thread, loop_caller, start_task
+from ..protocol import node
+from ..protocol import node_io as io
+from ..protocol.messages import Failure, Offer, View
+from ..protocol.texts import MAX_MESSAGE, shorten
 from ..rendezvous.backends import open_membership
-from ..rendezvous.handler import Rendezvous
-from ..rendezvous.membership import Outage
-from .environment import worker_environment
+from ..rendezvous.clock import Alarm, now
+from ..rendezvous.stores import RoundStore, cut_off_strangers
+from ..spec import Outcome, Sink, Spec
+from ..worker.failures import describe_exception
+from .environment import worker_specs
 from .group import Group
 from .journal import Journal
-from .plan import NodePlan
-from .process import ProcessSpec
-from .start_methods import StartMethod
+from .process import Launcher
 
-ROLE = "default"
-RESTART_GRACE = 0.25
-"""Between SIGTERM and SIGKILL when a round is over. Every other node is waiting."""
-REMINDER_INTERVAL = 60.0
+CHORE_INTERVAL = 5.0
 
 
-class Unreachable(Exception):  # noqa: N818
-    """This node cannot reach the job, and cannot tell whether the job is well without it."""
+class Agent(contextlib.AsyncExitStack):
+    """Entering it joins the job. Whatever ends the node, leaving it frees everything."""
 
-
-class Agent(ElasticAgent):
-    """Joins the job when it is made. `run` returns when the job has ended, or this node must end it."""
-
-    def __init__(self, plan: NodePlan, starter: StartMethod, journal: Journal) -> None:
-        self.view = View()
-        self.work: int | None = None
-        """From `transport.dump_work`. To be set before `run`."""
-        self._plan, self._starter, self._journal = plan, starter, journal
-        self._inbox: queue.SimpleQueue[View | Outage | None] = queue.SimpleQueue()
+    def __init__(
+        self,
+        spec: Spec,
+        dump_work: Callable[[], int],
+        sink: Sink,
+        launcher: Launcher,
+        inbox: asyncio.Queue[io.NodeEvent],
+    ) -> None:
+        super().__init__()
+        self._spec, self._dump_work, self._sink, self._launcher, self._inbox = spec, dump_work, sink, launcher, inbox
+        self._state = node.NodeState()
         self._group: Group | None = None
-        self._reported: tuple[Status, Failure | None] | None = None
-        self._outage: Outage | None = None
-        self._reminded: tuple[str, float] = ("", 0.0)
-        self._dismissed = self._flushed = False
-        self.has_offered = False
-        membership = open_membership(plan.join, plan.handler_creator)
-        self._services = {name: create(journal) for name, create in plan.services.items()}
-        self._env = dict(plan.env)
-        for service in self._services.values():
-            self._env.update(service.open(membership.bind_host))
-        self._rendezvous = Rendezvous(membership, self._inbox.put)
-        self._workers = WorkerGroup(
-            WorkerSpec(ROLE, plan.nproc, self._rendezvous, entrypoint="task", max_restarts=plan.join.max_restarts)
-        )
+        self._store: RoundStore | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._leaving: asyncio.Task[None] | None = None
+        self.work: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        """The pickled work, once the start method is ready too."""
+        self.evicted = asyncio.Event()
 
-    @property
-    def is_writer(self) -> bool:
-        """Whether it falls to this node to store the job's outputs or its error."""
-        ending = self.view.phase in (Phase.CLOSING, Phase.STORING)
-        return ending and self.view.writer == self._rendezvous.membership.node.id and not self._dismissed
-
-    @property
-    def _is_working(self) -> bool:
-        return self._group is not None and not self._group.is_stopped and not self._group.is_done
-
-    @property
-    def is_adrift(self) -> bool:
-        """Whether the job could have ended without this node being told."""
-        return self._outage is not None or self.view.phase is Phase.GATHERING
-
-    @property
-    def holds_rank_zero(self) -> bool:
-        return self._workers.group_rank == 0 and self._group is not None
-
-    @property
-    def speaks_for_the_job(self) -> bool:
-        """True of one node at a time, as long as this one hears from the job."""
-        return (
-            self.holds_rank_zero
-            and self._outage is None
-            and self._rendezvous.membership.node.id not in self.view.dropped
-        )
-
-    def get_worker_group(self, role: str = ROLE) -> WorkerGroup:
-        return self._workers
-
-    def run(self, role: str = ROLE) -> RunResult:
-        self._starter.wait_until_ready()  # A node that joined sooner would keep all the others waiting.
-        self.has_offered = True
-        self._offer()
-        self._serve(until=self._has_verdict)
-        self._workers.state = WorkerState.FAILED if self.view.cause else WorkerState.SUCCEEDED
-        return RunResult(self._workers.state)
-
-    def sit_out(self, why: Failure, seconds: float) -> bool:
-        """Stays in the job as a node that cannot work. Tells whether the job came to its end meanwhile."""
-        self._rendezvous.report(Status.UNFIT, why)
-        self._serve(until=self._has_verdict, timeout=seconds)
-        return self._has_verdict()
-
-    def result_file(self, rank: int | None) -> int | None:
-        return self._group.result_file(rank) if self._group else None
-
-    def may_store(self) -> bool:
-        """Asks the leader once more: this node may have been replaced while it prepared the outputs."""
-        self._rendezvous.report(Status.STORING)
-        self._serve(until=lambda: self.view.phase is Phase.STORING or not self.is_writer)
-        return self.is_writer
-
-    def announce_stored(self) -> None:
-        self._rendezvous.set_closed()
-
-    def dismiss(self) -> None:
-        """From any thread: the job is known to have ended."""
-        self._dismissed = True
-        self._inbox.put(None)
-
-    def evict(self) -> None:
-        """On SIGTERM. The others hear first, so that they need not wait out this node's grace period."""
-        self._rendezvous.leave()
-        if self._group:
-            self._group.stop(self._plan.grace)
-        self._flush()
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as steps:  # Last in, first out, and each runs whatever the others raise.
-            for service in self._services.values():
-                steps.callback(service.close)
-            steps.callback(self._rendezvous.close)
-            if self._group:
-                steps.callback(self._group.close)
-                steps.callback(self._group.stop, RESTART_GRACE)
-
-    def _has_verdict(self) -> bool:
-        return self._dismissed or self.is_writer or self.view.phase is Phase.CLOSED
-
-    def _serve(self, until: Callable[[], bool], timeout: float = math.inf) -> None:
-        deadline = time.monotonic() + timeout
-        while not until() and time.monotonic() < deadline:
-            patience = min(self._plan.monitor_interval, self._watch_workers(), self._mind_waiting())
-            with contextlib.suppress(queue.Empty):
-                update = self._inbox.get(timeout=max(0, min(patience, deadline - time.monotonic())))
-                if isinstance(update, View):
-                    self._outage = None
-                    self._follow(update)
-                elif update:
-                    self._outage = update
-
-    def _follow(self, view: View) -> None:
-        self.view = view
-        self._journal.saw(view)
-        if view.phase.is_ending:
-            if self._group:
-                self._group.stop(RESTART_GRACE)
-            if view.cause:
-                self._flush()
-        elif self._rendezvous.is_invited(view):
-            self._start_workers(view)
-        elif self._rendezvous.is_spent(view):
-            self._offer()
-
-    def _offer(self) -> None:
-        """Stops any workers, says how they fared, and asks for the next round."""
-        group = self._group if self._group and not self._group.is_stopped else None
-        stacks: tuple[Stack, ...] = ()
-        if group and self.view.cause and self.view.cause.kind == "hang":
-            stacks = group.halt()  # Their end would fail the other nodes' workers before those are looked at.
-        elif group:
-            group.stop(RESTART_GRACE)
-        offers = {name: service.offer() for name, service in self._services.items()}
-        self._rendezvous.offer(self._plan.nproc, offers, group.failure if group else None, stacks)
-
-    def _start_workers(self, view: View) -> None:
-        assert self.work is not None, "a node offers itself only once it has its work"
-        plan, workers = self._plan, cast(Any, self._workers)  # torch types its fields as None.
-        if self._group:
-            self._group.stop(RESTART_GRACE)  # After a hang, they are still there.
-        node_rank, store = self._rendezvous.enter(view)
-        for name, service in self._services.items():
-            nodes = [(m.node.host, m.offer.nproc, m.offer.services[name]) for m in view.members]
-            service.begin_round(view.round, node_rank, nodes)
-        workers.group_rank, workers.group_world_size = node_rank, len(view.members)
-        workers.master_addr, workers.master_port = store.master_addr, store.master_port
-        workers.state = WorkerState.HEALTHY
-        first_rank = sum(member.offer.nproc for member in view.members[:node_rank])
-        for worker in workers.workers:
-            worker.global_rank = worker.role_rank = first_rank + worker.local_rank
-            worker.world_size = worker.role_world_size = view.world_size
-        specs = [
-            ProcessSpec(
-                work=self.work,
-                env=worker_environment(self._env, workers, worker, view.restarts),
-                host=plan.join.name,
-                rank=worker.global_rank,
-                prefix=f"[rank {worker.global_rank}] " if view.world_size > 1 else None,
-                shown=plan.log_ranks is None or worker.global_rank in plan.log_ranks,
-                reads_stdin=worker.global_rank == 0,
-                is_program=plan.is_program,
+    async def __aenter__(self) -> Agent:
+        spec, on_loop = self._spec, loop_caller()
+        async with contextlib.AsyncExitStack() as stack:
+            self._journal = Journal(self._sink, self._speaks_for_the_job)
+            stack.push_async_callback(self._journal.close)
+            self._membership = open_membership(spec.join, self._inbox.put_nowait)
+            stack.push_async_callback(self._leave)
+            self._checkpoints = CheckpointServer(
+                self._membership.bind_host, spec.blob, spec.uploads, lambda step: on_loop(self._journal.saved, step)
             )
-            for worker in workers.workers
-        ]
+            stack.callback(self._checkpoints.close)
+            stack.push_async_callback(self._end_workers)
+            stack.callback(start_task("chores", self._do_chores()).cancel)
+            self.push_async_exit(stack.pop_all())
+        return self
+
+    async def run(self) -> Outcome:
+        spec, membership = self._spec, self._membership
+        timeouts = spec.join.timeouts
+        rules = node.NodeRules(
+            membership.node.id, timeouts.join, timeouts.close, spec.grace, membership.outage_spares_workers
+        )
+        alarm = Alarm(lambda: self._inbox.put_nowait(io.Tick()))
+        event: io.NodeEvent = io.Tick()
+        self.callback(alarm.set, None)
+        while True:
+            self._observe(event)
+            self._state, actions = node.step(rules, self._state, event, now())
+            alarm.set(self._state.wake_at)
+            for action in actions:
+                if isinstance(action, io.Exit):
+                    if action.why:
+                        logger.error("this node leaves the job: %s", action.why)
+                    return self._outcome(action)
+                self._perform(action)
+            event = await self._inbox.get()
+
+    def _observe(self, event: io.NodeEvent) -> None:
+        if isinstance(event, View) and self._state.exit is None:
+            self._journal.saw(event)
+        elif isinstance(event, io.Evicted) and not self.evicted.is_set():
+            self.evicted.set()
+            logger.warning("got SIGTERM: leaving the job")
+
+    def _perform(self, action: io.NodeAction) -> None:
+        match action:
+            case io.Post(status, counters):
+                self._membership.post(status, counters)
+            case io.StartWorkers(view, offer):
+                self._start_workers(view, offer)
+            case io.SayWaiting(why):
+                self._journal.waiting(why)
+            case io.Leave():
+                self._leaving = start_task("leaving", self._membership.leave())
+            case _:
+                self._tasks.add(task := start_task(type(action).__name__, self._answer(action)))
+                task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, action: io.NodeAction) -> None:
+        answer: io.NodeEvent
+        match action, self._group:
+            case io.Prepare(), _:
+                answer = io.Prepared(await self._prepare())
+            case io.MakeOffer(), _:
+                answer = io.Offered(await self._make_offer())
+            case io.StopWorkers(grace), Group() as group:
+                await group.stop(grace)
+                answer = io.WorkersStopped(group.failure)
+            case io.HaltWorkers(), Group() as group:
+                stacks = await group.halt()
+                answer = io.WorkersStopped(group.failure, stacks, halted=True)
+            case io.Flush(), _:
+                await asyncio.wrap_future(self._checkpoints.flush())
+                answer = io.Flushed()
+            case io.Convert(failure), _:
+                await self._journal.settle()
+                outcome = self._outcome(io.Exit("failed" if failure else "succeeded", failure))
+                await in_thread("convert", self._sink.convert, outcome)
+                answer = io.Converted()
+            case io.Store(), _:
+                answer = await self._store_result()
+            case io.Look(), _:
+                answer = io.Looked(bool(await self._ask_sink(self._sink.is_stored)))
+            case io.Claim(), _:
+                answer = io.Claimed(await self._ask_sink(self._sink.claim))
+            case _:
+                raise AssertionError(f"{action} has no place here")
+        self._inbox.put_nowait(answer)
+
+    async def _prepare(self) -> Failure | None:
+        try:
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(os.close, work := await in_thread("prepare", self._dump_work))
+                await self._launcher.until_ready()  # A node that offered sooner would keep all the others waiting.
+                self.push(on_failure.pop_all())
+        except Exception as error:
+            if not self._spec.outlasts_setup_errors:
+                raise
+            name = self._spec.join.name
+            failure = replace(describe_exception(error, None, name), host=f"{name} could not start:", symptom=False)
+            logger.warning("%s", failure.headline)
+            return failure
+        self.work.set_result(work)
+        return None
+
+    async def _make_offer(self) -> Offer:
+        if self._store:
+            self._store.close()
+        store = self._store = RoundStore(self._membership.bind_host)
+        return store.offer(self._spec.nproc, await asyncio.wrap_future(self._checkpoints.inventory()))
+
+    def _start_workers(self, view: View, offer: Offer) -> None:
+        node_rank = view.rank_of(offer)
+        assert node_rank is not None and self._store is not None, "workers start on an invitation"
+        self._store.enter_round(node_rank)
+        nodes = [(member.node.host, member.offer.nproc, member.offer.checkpoints) for member in view.members]
+        self._checkpoints.begin_round(view.round, node_rank, nodes)
         if self._group:
             self._group.close()
-        self._group, self._reported = Group(plan.hang_timeout, lambda: self._inbox.put(None)), None
-        self._group.start(self._starter, specs)
+        specs = worker_specs(
+            self._spec, view, node_rank, self.work.result(), {ADDRESS_VARIABLE: self._checkpoints.address}
+        )
+        self._group = Group(self._spec.hang_timeout, self._inbox.put_nowait, self._journal.training)
+        self._group.start(self._launcher, specs)
 
-    def _watch_workers(self) -> float:
-        """Reports any change in the workers, and gives the seconds until they need another look."""
-        group = self._group
-        if group is None or group.is_stopped:
-            return math.inf
-        seconds = group.update()
-        if group.has_progressed:
-            self._journal.training()
-        news = (Status.FAILED, group.failure) if group.failure else (Status.DONE, None) if group.is_done else None
-        if news and news != self._reported:
-            self._reported = news
-            self._rendezvous.report(*news)
-        return math.inf if seconds is None else seconds
+    async def _store_result(self) -> io.Stored | io.StoreFailed:
+        try:
+            await in_thread("store", self._sink.store)
+        except Exception as error:
+            why = shorten(" ".join(str(error).split()) or repr(error), MAX_MESSAGE)
+            logger.warning("cannot store the job's result: %s", why)
+            return io.StoreFailed(why)
+        return io.Stored()
 
-    def _mind_waiting(self) -> float:
-        """Says what a long wait is for, and ends one that is hopeless."""
-        training_on = self._is_working and self._rendezvous.membership.outage_spares_workers
-        if self._outage and not training_on and (why := self._rendezvous.hopeless_outage()):
-            raise Unreachable(why)
-        why = self._waiting_for()
-        last, due = self._reminded
-        if why != last:
-            self._reminded = why, time.monotonic() + 2  # Most waits are over by then.
-        elif why and time.monotonic() >= due:
-            self._journal.waiting(why)
-            self._reminded = why, time.monotonic() + REMINDER_INTERVAL
-        return 1 if why else math.inf
+    async def _ask_sink(self, question: Callable[[], bool]) -> bool | None:
+        try:
+            return await in_thread("sink", question)
+        except Exception as error:
+            logger.debug("the sink does not answer: %r", error)
+            return None
 
-    def _waiting_for(self) -> str:
-        if self._outage:
-            return self._outage.why
-        if self.view.phase is Phase.RUNNING and not self._is_working:
-            spare = self._group is None or self._group.is_stopped
-            return "standing by for a place in the job" if spare else "other nodes are still working"
-        if self.view.phase.is_ending and not self.is_writer:
-            return "another node is storing the job's result"
-        return ""
+    def _outcome(self, ending: io.Exit) -> Outcome:
+        failure, result = ending.failure, None
+        if self._group and ending.kind == "succeeded" and self._state.has_rank_zero:
+            result = self._group.result_of(0)
+        elif self._group and failure and failure.kind == "exception" and failure.host == self._spec.join.name:
+            result = self._group.result_of(failure.rank)
+        return Outcome(ending.kind, failure, ending.why, result)
 
-    def _flush(self) -> None:
-        if not self._flushed:
-            self._flushed = True
-            for service in self._services.values():
-                service.flush()
+    def _speaks_for_the_job(self) -> bool:
+        """True of one node at a time, as long as this one hears from the job."""
+        state = self._state
+        is_in_touch = state.outage is None and self._membership.node.id not in state.view.dropped
+        return state.has_rank_zero and is_in_touch and not state.view.phase.is_ending and state.exit is None
+
+    async def _do_chores(self) -> None:
+        while True:
+            await asyncio.sleep(CHORE_INTERVAL)
+            self._launcher.start_method.revive()
+            ports = {self._membership.store_port, self._store and self._state.has_rank_zero and self._store.port}
+            await in_thread("strangers", cut_off_strangers, {port for port in ports if port})
+
+    async def _end_workers(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._group:
+            await self._group.stop(node.RESTART_GRACE)
+            self._group.close()
+        if self._store:
+            self._store.close()
+
+    async def _leave(self) -> None:
+        await (self._leaving or self._membership.leave())

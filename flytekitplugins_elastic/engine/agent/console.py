@@ -1,78 +1,109 @@
-"""Passes workers' output to the caller's console, a whole line at a time."""
+"""Writes to the caller's stdout and stderr without ever waiting for their reader."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import re
+import os
 import sys
 import threading
 import time
 from collections import deque
-from typing import Literal, TextIO
+from typing import TextIO
 
-MAX_LINE = 1 << 16
-"""A longer line is broken, so that no output can grow the agent's memory."""
-BAR_INTERVAL = 5.0
-"""How often a progress bar gets a line in a log, which cannot redraw it."""
-TAIL_LINES, TAIL_WIDTH = 30, 500
+from ...log import logger
+from ...threads import start_thread
 
-_ERASE_LINE = "\r\x1b[K"
-_CURSOR_MOVES = re.compile(r"\x1b\[\d*[A-GJK]")
-
-_lock = threading.Lock()
-_unfinished: tuple[Relay, str] | None = None
-"""The line that the terminal's cursor is on: a prompt or a progress bar."""
+MAX_BACKLOG = 1 << 20
+"""In characters. Beyond it, workers wait for the console, as they would without an agent."""
+PATIENCE = 5.0
+"""Once the console has taken nothing for this long, workers go on and their output is dropped."""
+_PIECE = 4096
 
 
-class Relay:
-    """One output stream of one worker. Without a prefix it has the console to itself."""
+class _Writer:
+    """One destination, and the thread that waits for it."""
 
-    def __init__(self, name: Literal["stdout", "stderr"], prefix: str | None, shown: bool, tail: deque[str]) -> None:
-        self._name, self._prefix, self._shown, self._tail = name, prefix, shown, tail
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._pending = ""
-        self._bar_logged_at = 0.0
+    def __init__(self) -> None:
+        self.backlog, self.is_dropping = 0, False
+        self._texts: deque[tuple[TextIO, str]] = deque()
+        self._changed, self._is_closed = threading.Condition(), False
+        self._progressed_at = time.monotonic()
+        self._thread = start_thread("console", self._run)
 
-    def feed(self, data: bytes) -> None:
-        """Empty data ends the stream."""
-        text = self._decoder.decode(data, final=not data)
-        *lines, pending = (self._pending + text).split("\n")
-        if len(pending) > MAX_LINE or (pending and not data):
-            lines.append(pending)
-            pending = ""
-        # A carriage return starts its line again. One at the very end may be half of "\r\n".
-        self._pending = pending[max(0, pending.rstrip("\r").rfind("\r")) :]
-        lines = [_last_drawn(line) for line in lines]
-        self._tail.extend(line[:TAIL_WIDTH] for line in lines[-TAIL_LINES:])
-        if self._shown:
-            stream: TextIO = getattr(sys, self._name)
-            with _lock, contextlib.suppress(OSError, ValueError):  # A closed console must not end the job.
-                if self._prefix is not None:
-                    text = self._for_terminal(lines) if stream.isatty() else self._for_log(lines)
-                stream.write(text.encode(stream.encoding or "utf-8", "replace").decode(stream.encoding or "utf-8"))
-                stream.flush()
+    @property
+    def is_stuck(self) -> bool:
+        return self.backlog > 0 and time.monotonic() - self._progressed_at > PATIENCE
 
-    def _for_log(self, lines: list[str]) -> str:
-        if "\r" in self._pending and time.monotonic() - self._bar_logged_at > BAR_INTERVAL:
-            self._bar_logged_at = time.monotonic()
-            lines = [*lines, _last_drawn(self._pending)]
-        return "".join(f"{self._prefix}{line}\n" for line in lines)
+    def put(self, stream: TextIO, text: str) -> None:
+        with self._changed:
+            if not self.backlog:
+                self._progressed_at, self.is_dropping = time.monotonic(), False
+            self._texts.append((stream, text))
+            self.backlog += len(text)
+            self._changed.notify()
 
-    def _for_terminal(self, lines: list[str]) -> str:
-        global _unfinished
-        before = _unfinished
-        if self._pending:
-            _unfinished = self, f"{self._prefix}{_last_drawn(self._pending)}"
-        elif before and before[0] is self:
-            _unfinished = None
-        whole = "".join(f"{self._prefix}{line}\n" for line in lines) + (_unfinished[1] if _unfinished else "")
-        if before and before[0] is self and whole.startswith(before[1]):
-            return whole[len(before[1]) :]  # Redrawing a prompt would erase what was typed at it.
-        return (_ERASE_LINE if before else "") + whole
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        while self._thread.is_alive() and not self.is_stuck:
+            self._thread.join(0.1)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._texts or self._is_closed)
+                if not self._texts:
+                    return
+                stream, text = self._texts.popleft()
+            with contextlib.suppress(OSError, ValueError):  # A closed console must not end the job.
+                self._write(stream, text)
+            with self._changed:
+                self.backlog, self._progressed_at = self.backlog - len(text), time.monotonic()
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        encoding = stream.encoding or "utf-8"
+        data = memoryview(text.encode(encoding, "replace"))
+        if stream not in (sys.__stdout__, sys.__stderr__):
+            stream.write(str(data, encoding))
+            return stream.flush()
+        stream.flush()
+        while data:  # Not through the stream: Python aborts if it exits while a thread holds that one's lock.
+            data, self._progressed_at = data[os.write(stream.fileno(), data[:_PIECE]) :], time.monotonic()
 
 
-def _last_drawn(line: str) -> str:
-    if "\r" not in line and "\x1b" not in line:
-        return line
-    return _CURSOR_MOVES.sub("", line).rstrip("\r").rpartition("\r")[2]
+class Console:
+    """Any thread may write. Streams that lead to the same place keep their order, and others do not share a fate."""
+
+    def __init__(self) -> None:
+        stdout = _Writer()
+        self._writers = {"stdout": stdout, "stderr": stdout if _are_joined(sys.stdout, sys.stderr) else _Writer()}
+
+    def is_behind(self, name: str) -> bool:
+        writer = self._writers[name]
+        return writer.backlog > MAX_BACKLOG and not writer.is_stuck
+
+    def write(self, name: str, text: str) -> None:
+        writer = self._writers[name]
+        if writer.backlog <= MAX_BACKLOG or not writer.is_stuck:
+            writer.put(getattr(sys, name), text)
+        elif not writer.is_dropping:
+            writer.is_dropping = True
+            logger.warning("nothing reads %s, so the workers' output to it is dropped until something does", name)
+
+    def log(self, stream: TextIO, text: str) -> None:
+        writer = self._writers["stderr"]
+        if writer.backlog <= 4 * MAX_BACKLOG or not writer.is_stuck:
+            writer.put(stream, text)
+
+    def close(self) -> None:
+        """Waits for as long as the reader makes progress."""
+        for writer in self._writers.values():
+            writer.close()
+
+
+def _are_joined(a: TextIO, b: TextIO) -> bool:
+    try:
+        return os.path.sameopenfile(a.fileno(), b.fileno())
+    except (AttributeError, OSError, ValueError):
+        return True  # They are objects in this process, as in a notebook.

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from ...limits import usable_cpus
+from ..protocol.messages import View
+from ..spec import Spec
 from ..worker.failures import SetupError
-
-if TYPE_CHECKING:
-    from torch.distributed.elastic.agent.server import Worker, WorkerGroup
+from .process import ProcessSpec
 
 AGENT_PID = "FLYTE_ELASTIC_AGENT_PID"
 
@@ -39,25 +38,35 @@ def node_environment(workers_on_machine: int) -> dict[str, str]:
     return env
 
 
-def worker_environment(node: Mapping[str, str], group: WorkerGroup, worker: Worker, restarts: int) -> dict[str, str]:
-    spec = group.spec
-    variables = {
-        "RANK": worker.global_rank,
-        "LOCAL_RANK": worker.local_rank,
-        "GROUP_RANK": group.group_rank,
-        "ROLE_RANK": worker.role_rank,
-        "ROLE_NAME": spec.role,
-        "WORLD_SIZE": worker.world_size,
-        "LOCAL_WORLD_SIZE": spec.local_world_size,
-        "GROUP_WORLD_SIZE": group.group_world_size,
-        "ROLE_WORLD_SIZE": worker.role_world_size,
-        "MASTER_ADDR": group.master_addr,
-        "MASTER_PORT": group.master_port,
-        "TORCHELASTIC_RESTART_COUNT": restarts,
-        "TORCHELASTIC_MAX_RESTARTS": spec.max_restarts,
-        "TORCHELASTIC_RUN_ID": spec.rdzv_handler.get_run_id(),
-        "TORCHELASTIC_USE_AGENT_STORE": spec.rdzv_handler.use_agent_store,
+def worker_specs(spec: Spec, view: View, node_rank: int, work: int, extra: Mapping[str, str]) -> list[ProcessSpec]:
+    first_rank = sum(member.offer.nproc for member in view.members[:node_rank])
+    shared = {
+        "GROUP_RANK": node_rank,
+        "ROLE_NAME": "default",
+        "WORLD_SIZE": view.world_size,
+        "LOCAL_WORLD_SIZE": spec.nproc,
+        "GROUP_WORLD_SIZE": len(view.members),
+        "ROLE_WORLD_SIZE": view.world_size,
+        "MASTER_ADDR": view.members[0].node.host,
+        "MASTER_PORT": view.members[0].offer.store_port,
+        "TORCHELASTIC_RESTART_COUNT": view.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": spec.join.max_restarts,
+        "TORCHELASTIC_RUN_ID": spec.join.job_id,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_ERROR_FILE": "",  # torch's `@record` then logs, and the exception reaches us as any other.
         AGENT_PID: os.getpid(),
     }
-    return {**node, **{name: str(value) for name, value in variables.items()}}
+    env = {**spec.env, **extra, **{name: str(value) for name, value in shared.items()}}
+    return [
+        ProcessSpec(
+            work=work,
+            env=env | {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(rank - first_rank)},
+            host=spec.join.name,
+            rank=rank,
+            prefix=f"[rank {rank}] " if view.world_size > 1 else None,
+            shown=spec.log_ranks is None or rank in spec.log_ranks,
+            reads_stdin=rank == 0,
+            is_program=spec.is_program,
+        )
+        for rank in range(first_rank, first_rank + spec.nproc)
+    ]

@@ -1,75 +1,79 @@
-"""The job's story as one node sees it: a line in the log and a record for each event."""
+"""The job's story as one node sees it: a line in the log, and an event for the sink, each time something happens."""
 
 from __future__ import annotations
 
+import asyncio
 import logging
-import threading
 import time
 from collections.abc import Callable
-from typing import Literal
 
 from ...log import logger
+from ...threads import in_thread, is_set_within, start_task
 from ..protocol.blame import name_ranks
-from ..protocol.messages import Failure, Message, Phase, View
+from ..protocol.events import Event
+from ..protocol.messages import Phase, Stop, View
+from ..protocol.texts import MAX_MESSAGE, shorten
+from ..spec import Sink
 
 CHECKPOINT_MARKS = 100
 """About this many saves are recorded each time that the run's age grows by e, however many are made."""
-
-
-class Event(Message, frozen=True):
-    kind: Literal["begin", "waiting", "round", "training", "checkpoint", "stop", "end"]
-    time: float
-    text: str
-    round: int = 0
-    nodes: tuple[str, ...] = ()
-    failure: Failure | None = None
+PUBLISH_DELAY, PUBLISH_INTERVAL = 1.0, 10.0
+RECORD_TIMEOUT = 10.0
 
 
 class Journal:
-    def __init__(self, on_event: Callable[[Event], None] = lambda _: None) -> None:
-        self.events: list[Event] = []
-        self.view = View()
-        self._on_event = on_event
-        self._lock = threading.RLock()
+    def __init__(self, sink: Sink, speaks_for_the_job: Callable[[], bool]) -> None:
+        self._sink, self._speaks_for_the_job = sink, speaks_for_the_job
+        self._view = View()
         self._unrecorded_save: Event | None = None
-        self._began = self._last_recorded_save = time.time()
+        self._began = self._last_recorded_save = time.monotonic()
         self._training_in = ""
         self._stopped_at = 0.0
-        self._record(Event("begin", self._began, "the node started"), logging.DEBUG)
+        self._unsent: list[Event] = []
+        self._has_unsent, self._is_settled, self._has_unpublished = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._tasks = start_task("journal", self._keep_sending()), start_task("report", self._keep_publishing())
+        self._record(Event("begin", time.time(), "the node started"), logging.DEBUG)
 
     def saw(self, view: View) -> None:
-        with self._lock:
-            before, self.view = self.view, view
-            same_round = view.round_id == before.round_id
-            if before.phase is Phase.RUNNING and not (same_round and view.phase is Phase.RUNNING):
-                self._stopped_at = time.time()
-                self._record_last_save()
-            # Why a round stopped is known only once all its nodes have.
-            if self._stopped_at and view.phase is not Phase.STOPPING:
-                self._stopped(before, view)
-            if view.phase.is_ending and not before.phase.is_ending:
-                text = "the job failed" if view.cause else "all workers finished"
-                self._record(Event("end", time.time(), text, view.round, failure=view.cause))
-            if view.phase is Phase.RUNNING and not same_round:
-                self._started(view)
-            if view.notice and view.notice != before.notice:
-                self.waiting(view.notice)
+        before, self._view = self._view, view
+        same_round = view.round_id == before.round_id
+        if before.phase is Phase.RUNNING and not (same_round and view.phase is Phase.RUNNING):
+            self._stopped_at = time.time()
+            self._record_last_save()
+        # Why a round stopped is known only once all its nodes have.
+        if self._stopped_at and view.phase is not Phase.STOPPING:
+            self._stopped(before, view)
+        if view.phase.is_ending and not before.phase.is_ending:
+            text = "the job failed" if view.cause else "all workers finished"
+            self._record(Event("end", time.time(), text, view.round, failure=view.cause))
+        if view.phase is Phase.RUNNING and not same_round:
+            self._started(view)
+        if view.notice and view.notice != before.notice:
+            self.waiting(view.notice)
 
     def waiting(self, why: str) -> None:
-        self._record(Event("waiting", time.time(), f"waiting: {why}", self.view.round))
+        self._record(Event("waiting", time.time(), f"waiting: {shorten(why, MAX_MESSAGE)}", self._view.round))
 
     def training(self) -> None:
-        if self._training_in != self.view.round_id:
-            self._training_in = self.view.round_id
-            text = f"round {self.view.round} is training"
-            self._record(Event("training", time.time(), text, self.view.round))
+        if self._training_in != self._view.round_id:
+            self._training_in = self._view.round_id
+            self._record(Event("training", time.time(), f"round {self._view.round} is training", self._view.round))
 
     def saved(self, step: int) -> None:
-        with self._lock:
-            now = time.time()
-            self._unrecorded_save = Event("checkpoint", now, f"saved step {step}", self.view.round)
-            if now - self._last_recorded_save > max(1, (now - self._began) / CHECKPOINT_MARKS):
-                self._record_last_save()
+        self._unrecorded_save = Event("checkpoint", time.time(), f"saved step {step}", self._view.round, step=step)
+        now = time.monotonic()
+        if now - self._last_recorded_save > max(1, (now - self._began) / CHECKPOINT_MARKS):
+            self._record_last_save()
+
+    async def settle(self) -> None:
+        """Waits until the sink has every event."""
+        if not await is_set_within(self._is_settled, RECORD_TIMEOUT):
+            logger.warning("the last events are left unrecorded, since that takes over %g s", RECORD_TIMEOUT)
+
+    async def close(self) -> None:
+        await self.settle()
+        for task in self._tasks:
+            task.cancel()
 
     def _started(self, view: View) -> None:
         names = tuple(member.node.name for member in view.members)
@@ -81,8 +85,9 @@ class Journal:
         stopped_at, self._stopped_at = self._stopped_at, 0.0
         if view.phase.is_ending and not view.cause:
             return
-        reason = view.reason.partition("\n")[0][:200] or "the store was lost"
-        event = Event("stop", stopped_at, f"round {before.round} stopped: {reason}", before.round, failure=view.cause)
+        stop = view.stop or Stop("store_lost")
+        text = f"round {before.round} stopped: {stop.describe(view.cause)}"
+        event = Event("stop", stopped_at, text, before.round, failure=view.cause, stop=stop)
         # The job's last failure is raised, and logging it too would print it twice.
         self._record(event, logging.DEBUG if view.phase.is_ending else logging.INFO)
         if view.cause and not view.phase.is_ending:
@@ -93,14 +98,31 @@ class Journal:
     def _record_last_save(self) -> None:
         if self._unrecorded_save:
             event, self._unrecorded_save = self._unrecorded_save, None
-            self._last_recorded_save = event.time
+            self._last_recorded_save = time.monotonic()
             self._record(event, logging.DEBUG)
 
     def _record(self, event: Event, level: int = logging.INFO) -> None:
-        with self._lock:
-            self.events.append(event)
         logger.log(level, "%s", event.text)
-        self._on_event(event)
+        self._unsent.append(event)
+        self._is_settled.clear()
+        self._has_unsent.set()
+
+    async def _keep_sending(self) -> None:
+        while await self._has_unsent.wait():
+            self._has_unsent.clear()
+            events, self._unsent = self._unsent, []
+            await in_thread("record", self._sink.record, events)
+            self._has_unpublished.set()
+            if not self._unsent:
+                self._is_settled.set()
+
+    async def _keep_publishing(self) -> None:
+        while await self._has_unpublished.wait():
+            await asyncio.sleep(PUBLISH_DELAY)  # A restart is over by then.
+            self._has_unpublished.clear()
+            if self._speaks_for_the_job():
+                await in_thread("publish", self._sink.publish)
+                await asyncio.sleep(PUBLISH_INTERVAL)
 
 
 def _count(number: int, noun: str) -> str:

@@ -2,47 +2,48 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import AsyncIterator
 from functools import partial
 
 from ...log import logger
-from ...system import LOOPBACK, free_port
+from ...sockets import LOOPBACK, free_port
+from ..spec import Spec
 from ..worker import transport
 from ..worker.wire import WorkerEvent
-from .group import KILL_TIMEOUT
-from .process import Process, ProcessSpec
-from .start_methods import StartMethod
+from .process import KILL_TIMEOUT, Launcher, Process, ProcessSpec, until_gone
 
 
 def find_etcd() -> str | None:
     return shutil.which("etcd")
 
 
-class LocalEtcd:
-    def __init__(self, url: str, starter: StartMethod, env: Mapping[str, str]) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="flyte-elastic-etcd-")
-        self._is_closing = False
-        peer = f"http://{LOOPBACK}:{free_port()}"
+@contextlib.asynccontextmanager
+async def local_etcd(spec: Spec, launcher: Launcher) -> AsyncIterator[None]:
+    is_wanted = True
+
+    def on_event(process: Process, event: WorkerEvent) -> None:
+        if event.kind == "exit" and is_wanted:
+            logger.error("the local etcd ended with status %d:\n%s", event.number, process.last_output)
+
+    await launcher.until_ready()
+    with tempfile.TemporaryDirectory(prefix="flyte-elastic-etcd-") as folder:
+        url, peer = spec.join.endpoint, f"http://{LOOPBACK}:{free_port()}"
         command = [
-            *(str(find_etcd()), f"--data-dir={self._folder.name}", f"--initial-cluster=default={peer}"),
+            *(str(find_etcd()), f"--data-dir={folder}", f"--initial-cluster=default={peer}"),
             *(f"--listen-client-urls={url}", f"--advertise-client-urls={url}"),
             *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
             *("--heartbeat-interval=10", "--election-timeout=100"),  # It starts with an election.
         ]
-        env = {name: value for name, value in env.items() if not name.startswith("ETCD_")}
-        self._spec = ProcessSpec(transport.dump_work(partial(os.execv, command[0], command)), env, shown=False)
-        self._process = Process(starter, self._spec, self._on_note)
-
-    def close(self) -> None:
-        self._is_closing = True
-        self._process.close()
-        self._process.gone.wait(KILL_TIMEOUT)
-        os.close(self._spec.work)
-        self._folder.cleanup()
-
-    def _on_note(self, process: Process, note: WorkerEvent) -> None:
-        if note.kind == "exit" and not self._is_closing:
-            logger.error("the local etcd ended with status %d:\n%s", note.number, process.last_output)
+        env = {name: value for name, value in spec.env.items() if not name.startswith("ETCD_")}
+        with open(transport.dump_work(partial(os.execv, command[0], command)), "rb") as work:
+            process = Process(launcher, ProcessSpec(work.fileno(), env, shown=False), on_event)
+        try:
+            yield
+        finally:
+            is_wanted = False
+            process.close()
+            await until_gone([process], KILL_TIMEOUT)

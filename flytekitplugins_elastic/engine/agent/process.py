@@ -1,23 +1,41 @@
-"""The agent's hold on one worker: its supervisor, its notes and its output."""
+"""The agent's hold on one worker: its supervisor, its events and its output. All of it is read on the agent's loop."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
-import selectors
+import signal
 import socket
 import sys
-import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
-from ...system import memory_file, start_thread
+from ...system import memory_file
+from ...threads import in_thread, start_task
+from ..protocol.texts import MAX_OUTPUT_LINES
 from ..worker.wire import Descriptors, Surroundings, WorkerEvent
-from .console import TAIL_LINES, Relay
-from .start_methods import Reaper, StartMethod
+from .console import Console
+from .relay import Relay
+from .start_methods import StartMethod
+
+KILL_TIMEOUT = 30.0
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Where a node's processes come from, and where their output goes."""
+
+    start_method: StartMethod
+    console: Console
+
+    async def until_ready(self) -> None:
+        if not self.start_method.is_ready:
+            await in_thread("warm-up", self.start_method.wait_until_ready)
 
 
 @dataclass(frozen=True)
@@ -31,43 +49,51 @@ class ProcessSpec:
     shown: bool = True
     reads_stdin: bool = False
     is_program: bool = False
-    extra_fds: Sequence[int] = field(default=())
+    extra_fds: Sequence[int] = ()
 
 
 class Process:
-    """`on_note` is called on this object's own thread, and its last note is always `exit`."""
+    """The last event that `on_event` gets is always `exit`."""
 
-    def __init__(
-        self, starter: StartMethod, spec: ProcessSpec, on_note: Callable[[Process, WorkerEvent], None]
-    ) -> None:
+    def __init__(self, launcher: Launcher, spec: ProcessSpec, on_event: Callable[[Process, WorkerEvent], None]) -> None:
         self.spec = spec
         self.pid: int | None = None
-        self.gone = threading.Event()
-        """Set when nothing is left of the process or its children."""
-        self._on_note = on_note
-        self._tails: dict[str, deque[str]] = {name: deque(maxlen=TAIL_LINES) for name in ("stdout", "stderr")}
+        self._loop, self._console, self._on_event = asyncio.get_running_loop(), launcher.console, on_event
+        self.gone: asyncio.Future[None] = self._loop.create_future()
+        """Done when nothing is left of the process or its children."""
+        self._tails = {name: deque[str](maxlen=MAX_OUTPUT_LINES) for name in ("stdout", "stderr")}
+        self._supervisor_pid: int | None = None
+        self._scratch: list[str] = []
         self._has_exited = False
         self.result, self.progress, self.stacks = (memory_file(name) for name in ("result", "progress", "stacks"))
         self._supervisor, supervisors_end = socket.socketpair()
-        (stdout, stdout_end), (stderr, stderr_end), (notes, notes_end) = os.pipe(), os.pipe(), os.pipe()
-        stdin, request = _open_stdin(spec.reads_stdin), _write_request(spec)
-        ends = supervisors_end.detach(), stdin, stdout_end, stderr_end, notes_end, request
+        (stdout, stdout_end), (stderr, stderr_end), (events, events_end) = os.pipe(), os.pipe(), os.pipe()
+        stdin, surroundings = _open_stdin(spec.reads_stdin), _write_surroundings(spec)
+        ends = supervisors_end.detach(), stdin, stdout_end, stderr_end, events_end, surroundings
         try:
-            files = Descriptors(*ends, spec.work, self.result, self.progress, self.stacks)
-            reap = starter.start([*files, *spec.extra_fds], spec.env)
+            descriptors = Descriptors(*ends, spec.work, self.result, self.progress, self.stacks)
+            self._reap = launcher.start_method.start([*descriptors, *spec.extra_fds], spec.env)
         except BaseException:
-            for fd in (stdout, stderr, notes):
+            for fd in (stdout, stderr, events):
                 os.close(fd)
             self.close()
             raise
         finally:
             for fd in ends:
                 os.close(fd)
-        start_thread(f"rank-{spec.rank}", self._listen, stdout, stderr, notes, reap)
+        self._streams = {stdout: "stdout", stderr: "stderr"}
+        # In this order, a worker's last words are read before the news of its end.
+        self._readers: dict[int, Callable[[bytes], None]] = {
+            fd: Relay(name, spec.prefix, self._console if spec.shown else None, self._tails[name]).feed
+            for fd, name in self._streams.items()
+        } | {events: self._event_reader(), self._supervisor.fileno(): self._event_reader()}
+        for fd in self._readers:
+            os.set_blocking(fd, False)
+            self._listen(fd)
 
     @property
     def last_output(self) -> str:
-        return "\n".join([*self._tails["stdout"], *self._tails["stderr"]][-TAIL_LINES:])
+        return "\n".join([*self._tails["stdout"], *self._tails["stderr"]][-MAX_OUTPUT_LINES:])
 
     def send_signal(self, number: int) -> None:
         with contextlib.suppress(OSError):
@@ -81,61 +107,91 @@ class Process:
         self.kill()
         for fd in (self.result, self.progress, self.stacks):
             os.close(fd)
+        for folder in self._scratch:
+            for path, _, _ in os.walk(folder, topdown=False):
+                with contextlib.suppress(OSError):
+                    os.rmdir(path)
 
-    def _listen(self, stdout: int, stderr: int, notes: int, reap: Reaper) -> None:
-        supervisor = self._supervisor.fileno()
-        # In this order, a worker's last words are read before the news of its end.
-        readers = {
-            stdout: Relay("stdout", self.spec.prefix, self.spec.shown, self._tails["stdout"]).feed,
-            stderr: Relay("stderr", self.spec.prefix, self.spec.shown, self._tails["stderr"]).feed,
-            notes: self._note_reader(),
-            supervisor: self._note_reader(),
-        }
-        with selectors.PollSelector() as selector:
-            for fd in readers:
-                selector.register(fd, selectors.EVENT_READ)
-            while supervisor in selector.get_map():
-                ready = {key.fd for key, _ in selector.select()}
-                for fd in (fd for fd in readers if fd in ready):
-                    readers[fd](data := _read(fd))
-                    if not data:
-                        selector.unregister(fd)
-        for fd in (stdout, stderr, notes):
-            readers[fd](b"")
-            os.close(fd)
-        self._supervisor.close()
+    def _listen(self, fd: int) -> None:
+        if fd in self._readers:
+            self._loop.add_reader(fd, self._on_readable, fd)
+
+    def _on_readable(self, fd: int) -> None:
+        if fd not in self._streams:
+            for each in list(self._readers):
+                self._read(each)
+        elif self.spec.shown and self._console.is_behind(self._streams[fd]):
+            self._loop.remove_reader(fd)  # The pipe fills, and the worker waits.
+            self._loop.call_later(0.01, self._listen, fd)
+        else:
+            self._read(fd)
+
+    def _read(self, fd: int) -> None:
+        try:
+            data = os.read(fd, 1 << 20)
+        except BlockingIOError:
+            return
+        except ConnectionResetError:
+            data = b""
+        if data:
+            self._readers[fd](data)
+        elif fd == self._supervisor.fileno():
+            self._finish()
+        else:
+            self._stop_reading(fd)
+
+    def _stop_reading(self, fd: int) -> None:
+        self._loop.remove_reader(fd)
+        self._readers.pop(fd)(b"")
+        os.close(self._supervisor.detach() if fd == self._supervisor.fileno() else fd)
+
+    def _finish(self) -> None:
+        for fd in list(self._readers):
+            self._stop_reading(fd)
         if not self._has_exited:  # We killed it, or its supervisor was killed and the kernel has.
-            self._kill_orphans()
-            self._on_note(self, WorkerEvent("exit", -9))
-        with contextlib.suppress(ChildProcessError):
-            reap()
-        self.gone.set()
+            if self.pid:
+                with contextlib.suppress(OSError):
+                    os.killpg(self.pid, signal.SIGKILL)
+            self._on_event(self, WorkerEvent("exit", -signal.SIGKILL, time=time.monotonic()))
+        self._reap()
+        start_task("reaper", _reap_orphans(self._supervisor_pid, self.pid))
+        self.gone.set_result(None)
 
-    def _note_reader(self) -> Callable[[bytes], None]:
+    def _event_reader(self) -> Callable[[bytes], None]:
         pending = b""
 
         def read(data: bytes) -> None:
             nonlocal pending
             *lines, pending = (pending + data).split(b"\n")
             for line in lines:
-                note = msgspec.json.decode(line, type=WorkerEvent)
-                self.pid = note.number if note.kind == "pid" else self.pid
-                self._has_exited |= note.kind == "exit"
-                self._on_note(self, note)
+                self._take(msgspec.json.decode(line, type=WorkerEvent))
 
         return read
 
-    def _kill_orphans(self) -> None:
-        if self.pid:
-            with contextlib.suppress(OSError):
-                os.killpg(self.pid, 9)
+    def _take(self, event: WorkerEvent) -> None:
+        if event.kind == "supervisor":
+            self._supervisor_pid = event.number
+        elif event.kind == "pid":
+            self.pid = event.number
+        elif event.kind == "scratch":
+            self._scratch += event.folders
+        else:
+            self._has_exited |= event.kind == "exit"
+            self._on_event(self, event)
 
 
-def _read(fd: int) -> bytes:
-    try:
-        return os.read(fd, 1 << 20)
-    except ConnectionResetError:
-        return b""
+async def until_gone(processes: Sequence[Process], timeout: float) -> bool:
+    waiting = [process.gone for process in processes if not process.gone.done()]
+    return not waiting or not (await asyncio.wait(waiting, timeout=timeout))[1]
+
+
+async def _reap_orphans(supervisor_pid: int | None, worker_pid: int | None) -> None:
+    """As a container's process 1, the agent inherits the children of a killed warm process or supervisor."""
+    for target in filter(None, (supervisor_pid, worker_pid and -worker_pid)):
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                if not os.waitpid(target, os.WNOHANG)[0]:
+                    await asyncio.sleep(0.1)
 
 
 def _open_stdin(inherit: bool) -> int:
@@ -145,11 +201,11 @@ def _open_stdin(inherit: bool) -> int:
     return os.open(os.devnull, os.O_RDONLY)
 
 
-def _write_request(spec: ProcessSpec) -> int:
+def _write_surroundings(spec: ProcessSpec) -> int:
     path = [str(entry) for entry in sys.path]
-    request = Surroundings(
+    surroundings = Surroundings(
         dict(spec.env), os.getcwd(), path, sys.argv, os.getpid(), spec.rank, spec.host, spec.is_program
     )
-    fd = memory_file("request")
-    os.write(fd, request.encode())
+    fd = memory_file("surroundings")
+    os.write(fd, surroundings.encode())
     return fd

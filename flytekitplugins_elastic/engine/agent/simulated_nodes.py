@@ -2,92 +2,88 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import logging
-import os
 import signal
-import threading
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 
 from ...log import logger
-from ..worker import main as worker
+from ...threads import start_task
+from ..spec import Spec
 from ..worker import transport
 from ..worker.wire import WorkerEvent
 from .agent import Agent
-from .group import KILL_TIMEOUT
-from .journal import Journal
-from .plan import NodePlan
-from .process import Process, ProcessSpec
-from .signals import Terminated, raising_signals
-from .start_methods import StartMethod, start_method_from
+from .process import KILL_TIMEOUT, Launcher, Process, ProcessSpec, until_gone
 
 MAX_NODE_RESTARTS = 10
 """For each node, as the default backoff limit on a cluster."""
+EXIT_TIMEOUT = 5.0
 
 
-@dataclass(frozen=True)
-class _AgentMain:
-    plan: NodePlan
-
-    def __call__(self) -> None:
-        logger.setLevel(logging.WARNING)  # The caller's agent tells the job's story.
-        work, *shared_fds = worker.extra_fds
-        starter = start_method_from(self.plan.start_method, shared_fds)
-        with raising_signals(), contextlib.closing(Agent(self.plan, starter, Journal())) as agent:
-            agent.work = work
-            try:
-                agent.run()
-                if agent.is_writer and agent.may_store():  # It leads, so the job's error is its to announce.
-                    agent.announce_stored()
-            except Terminated:
-                agent.evict()
-                raise
-            finally:
-                signal.signal(signal.SIGINT, signal.SIG_IGN)  # It is ending already.
-
-
-class SimulatedNode:
-    def __init__(self, plan: NodePlan, starter: StartMethod, work: int) -> None:
-        self._plan, self._starter, self._work = plan, starter, work
-        self._name, self._main = plan.join.name, transport.dump_work(_AgentMain(plan))
-        self._lock = threading.Lock()
-        self._restarts = 0
+class _SimulatedNode:
+    def __init__(self, spec: Spec, main: Callable[[Spec], None], launcher: Launcher) -> None:
+        self._spec, self._main, self._launcher = spec, main, launcher
+        self._process: Process | None = None
         self._is_over = False
-        with self._lock:
-            self._process = self._start()
+
+    async def run(self, work: asyncio.Future[int]) -> None:
+        spec, launcher = self._spec, self._launcher
+        await asyncio.shield(work)
+        for start in range(1 + MAX_NODE_RESTARTS):
+            await launcher.until_ready()
+            if self._is_over:
+                return
+            if self._process:
+                logger.info("%s ended: starting it again, as Kubernetes would", spec.join.name)
+                self._process.close()
+                self._process = None
+            shared = work.result(), *launcher.start_method.shared_fds
+            with open(transport.dump_work(partial(self._main, spec)), "rb") as main:
+                process = ProcessSpec(main.fileno(), spec.env, prefix="", extra_fds=shared)
+                self._process = Process(launcher, process, self._on_event)
+            await asyncio.shield(self._process.gone)
+            if start == MAX_NODE_RESTARTS and not self._is_over:
+                logger.warning("%s has ended %d times, and is not started again", spec.join.name, start + 1)
 
     def send_signal(self, number: int) -> None:
-        with self._lock:
-            self._is_over = True
+        self._is_over = True
+        if self._process:
             self._process.send_signal(number)
 
-    def wait(self, timeout: float) -> None:
-        self._process.gone.wait(timeout)
-
-    def close(self) -> None:
+    async def close(self, was_evicted: bool) -> None:
         """Asks first, since a node that ends by itself has seen its workers go."""
-        self.send_signal(signal.SIGINT)
-        try:
-            self.wait(1)
-        finally:
-            self._process.close()
-            self.wait(KILL_TIMEOUT)
-            os.close(self._main)
+        if process := self._process:
+            await until_gone([process], self._spec.grace if was_evicted else 0)
+            self.send_signal(signal.SIGINT)
+            await until_gone([process], EXIT_TIMEOUT)
+            process.close()
+            await until_gone([process], KILL_TIMEOUT)
 
-    def _start(self) -> Process:
-        self._starter.wait_until_ready()
-        spec = ProcessSpec(self._main, self._plan.env, prefix="", extra_fds=(self._work, *self._starter.shared_fds))
-        return Process(self._starter, spec, self._on_note)
+    def _on_event(self, process: Process, event: WorkerEvent) -> None:
+        if event.kind == "returned":
+            self._is_over = True
+            process.kill()
+        elif event.failure and event.failure.kind != "exit" and not self._is_over:
+            logger.warning("%s failed: %s\n%s", self._spec.join.name, event.failure.headline, event.failure.trace)
 
-    def _on_note(self, process: Process, note: WorkerEvent) -> None:
-        with self._lock:
-            if note.kind == "returned":
-                self._is_over = True
-                process.kill()
-            elif note.failure and note.failure.kind != "exit" and not self._is_over:
-                logger.warning("%s failed: %s\n%s", self._name, note.failure.headline, note.failure.trace)
-            elif note.kind == "exit" and not self._is_over and self._restarts < MAX_NODE_RESTARTS:
-                logger.info("%s ended: starting it again, as Kubernetes would", self._name)
-                self._restarts += 1
-                process.close()
-                self._process = self._start()
+
+@contextlib.asynccontextmanager
+async def simulated_nodes(
+    specs: Sequence[Spec], main: Callable[[Spec], None], agent: Agent, launcher: Launcher
+) -> AsyncIterator[None]:
+    nodes = [_SimulatedNode(spec, main, launcher) for spec in specs]
+
+    async def pass_sigterm_on() -> None:
+        await agent.evicted.wait()
+        for node in nodes:
+            node.send_signal(signal.SIGTERM)
+
+    tasks = [start_task("simulated node", node.run(agent.work)) for node in nodes]
+    tasks.append(start_task("simulated nodes", pass_sigterm_on()))
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*(node.close(agent.evicted.is_set()) for node in nodes))

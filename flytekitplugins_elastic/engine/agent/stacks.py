@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import linecache
 import os
 import re
@@ -14,6 +15,7 @@ import psutil
 
 from ...system import read_all
 from ..protocol.messages import Stack
+from ..protocol.texts import MAX_STACK, shorten
 from ..worker.main import DUMP_STACKS
 from .process import Process
 
@@ -24,7 +26,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _OUR_CALLERS = tuple(str(Path(__file__).parents[2] / package) + os.sep for package in ("engine", "flyte1"))
 
 
-def collect_stacks(workers: Sequence[tuple[Process, int]]) -> tuple[Stack, ...]:
+async def collect_stacks(workers: Sequence[tuple[Process, int]]) -> tuple[Stack, ...]:
     stopped = [_is_stopped(process) for process, _ in workers]
     for process, _ in workers:
         process.send_signal(DUMP_STACKS)
@@ -33,7 +35,7 @@ def collect_stacks(workers: Sequence[tuple[Process, int]]) -> tuple[Stack, ...]:
     deadline = time.monotonic() + ANSWER_TIMEOUT
     dumps: list[bytes] = []
     while time.monotonic() < deadline:
-        time.sleep(0.05)
+        await asyncio.sleep(0.05)
         earlier, dumps = dumps, [read_all(process.stacks) for process, _ in workers]
         if all(dumps) and dumps == earlier:
             break
@@ -59,4 +61,4 @@ def _main_thread(dump: str) -> str:
         frames.append(f'  File "{path}", line {line}, in {function}\n    {linecache.getline(path, int(line)).strip()}')
     if len(frames) > MAX_FRAMES:
         frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = ["  [...]"]
-    return "\n".join(reversed(frames)) or "  (no answer)"
+    return shorten("\n".join(reversed(frames)), MAX_STACK) or "  (no answer)"

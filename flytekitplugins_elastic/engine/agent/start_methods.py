@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import contextvars
 import gc
 import json
 import os
@@ -16,12 +17,14 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 
 import msgspec
 
 from ...log import logger
-from ...system import start_thread
-from ..worker import supervisor
+from ...threads import start_thread
+from ..worker import interpreter, supervisor
 from ..worker.failures import SetupError
 from ..worker.warm import Readiness
 
@@ -42,8 +45,13 @@ class StartMethod(ABC):
     shared_fds: Sequence[int] = ()
     """What another process needs to start workers the same way: see `start_method_from`."""
 
+    is_ready = True
+
     def wait_until_ready(self) -> None:  # noqa: B027
-        pass
+        """It may block for long, and raises a `SetupError` if no worker can start this way."""
+
+    def revive(self) -> None:  # noqa: B027
+        """Starts again whatever it stands on, if that has been killed. It returns at once."""
 
     @abstractmethod
     def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
@@ -56,23 +64,31 @@ class SpawnMethod(StartMethod):
 
 
 class ForkMethod(StartMethod):
+    is_ready = False
+
     def wait_until_ready(self) -> None:
         torch = sys.modules.get("torch")
         if torch is not None and torch.cuda.is_initialized():
             raise SetupError('This process has used CUDA, which its forks then cannot: use start_method="warm".')
 
     def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
-        pids: list[int] = []
+        forked: Future[int] = Future()
+
+        def fork() -> None:
+            try:
+                forked.set_result(self._fork(fds))
+            except OSError as error:
+                forked.set_exception(error)
+
         # OpenMP keeps a pool for each thread, and a fork of one that has a pool waits for it forever.
-        start_thread("fork", lambda: pids.append(self._fork(fds))).join()
-        return lambda: os.waitpid(pids[0], 0)
+        contextvars.Context().run(start_thread, "fork", fork)
+        return partial(_reap, forked.result())
 
     @staticmethod
     def _fork(fds: Sequence[int]) -> int:
         if pid := os.fork():
             return pid
-        threading.current_thread().name, threading.current_thread()._daemonic = "MainThread", False  # type: ignore[attr-defined]
-        atexit._clear()
+        interpreter.begin_afresh()
         gc.freeze()
         # A copy of the agent's sockets would hide its death. Their numbers stay taken, as objects still hold them.
         placeholder = os.open(os.devnull, os.O_RDWR)
@@ -119,18 +135,31 @@ class _WarmProcess(WarmMethod):
         same = all(env.get(name) == self._env.get(name) for name in (*native, *self._readiness.variables_read))
         return same and not self._readiness.problem
 
+    @property
+    def is_ready(self) -> bool:  # type: ignore[override]
+        return self._readiness is not None and not self._readiness.problem and self._process.poll() is None
+
     def wait_until_ready(self) -> None:
         with self._lock:
-            if self._process.poll() is not None and self._readiness:
-                self._control.close()
-                self._launch()
+            self._relaunch_if_ended()
             readiness = self._readiness = self._readiness or self._read_readiness()
         if readiness.problem:
             raise SetupError(readiness.problem)
 
-    def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
-        self.wait_until_ready()  # It may have been killed since the last round.
-        return super().start(fds, env)
+    def revive(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._process.poll() is not None and self._readiness and not self._readiness.problem:
+                    self._relaunch_if_ended()
+            finally:
+                self._lock.release()
+
+    def _relaunch_if_ended(self) -> None:
+        if self._process.poll() is not None and self._readiness:
+            if not self._readiness.problem:
+                logger.warning("the warm process ended with status %d: starting another", self._process.returncode)
+            self._control.close()
+            self._launch()
 
     def stop(self) -> None:
         self._process.kill()
@@ -192,6 +221,11 @@ def _stop_warm_processes() -> None:
 
 
 os.register_at_fork(after_in_child=_warm_processes.clear)
+
+
+def _reap(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # The caller may ignore SIGCHLD.
+        os.waitpid(pid, 0)
 
 
 def _is_readable(connection: socket.socket, timeout: float) -> bool:

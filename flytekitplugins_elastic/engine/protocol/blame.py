@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from .messages import Failure, Stack
 
-MAX_DISTINCT_STACKS = 16  # A view must fit in one etcd request.
+MAX_DISTINCT_STACKS = 16
 OUTPUT_LINES = 10
 
 # The innermost frame of a rank that waits for its peers. DDP reduces gradients inside backward().

@@ -7,9 +7,11 @@ present rather than a change, so either can be repeated, skipped, or posted agai
 from __future__ import annotations
 
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
+
+from .texts import list_names
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
@@ -66,10 +68,11 @@ class Offer(Message, frozen=True):
     nproc: int = 1
     store_port: int = 0
     """Already listening, in case this node gets rank 0 and must host the workers' store."""
-    services: dict[str, Any] = {}
+    checkpoints: Any = None
+    """What the node's checkpoint server holds, for the other servers to read."""
 
 
-class Status(str, Enum):
+class Stage(str, Enum):
     PREPARING = "preparing"
     UNFIT = "unfit"
     READY = "ready"
@@ -82,7 +85,7 @@ class Status(str, Enum):
 
 
 class NodeStatus(Message, frozen=True):
-    status: Status
+    stage: Stage
     offer: Offer | None = None
     failure: Failure | None = None
     stacks: tuple[Stack, ...] = ()
@@ -95,11 +98,17 @@ class JobCounters(Message, frozen=True):
     restarts: int = 0
     nodes: int = 0
 
+    def after(self, view: View) -> JobCounters:
+        restarts = max(self.restarts, view.restarts)
+        if view.round >= self.round and view.members:
+            return JobCounters(view.round, restarts, len(view.members))
+        return JobCounters(self.round, restarts, self.nodes)
+
 
 class Report(Message, frozen=True):
     node: Node
-    standing: NodeStatus
-    tally: JobCounters = JobCounters()
+    status: NodeStatus
+    counters: JobCounters = JobCounters()
 
 
 class Member(Message, frozen=True):
@@ -122,6 +131,32 @@ class Phase(str, Enum):
         return self in (Phase.CLOSING, Phase.STORING, Phase.CLOSED)
 
 
+StopKind = Literal["failure", "lost", "joined", "asked", "store_lost"]
+
+
+class Stop(Message, frozen=True):
+    """Why a round stopped."""
+
+    kind: StopKind
+    nodes: tuple[str, ...] = ()
+    """The names of the nodes that were lost, joined or asked."""
+
+    WORDS: ClassVar[dict[StopKind, str]] = {"lost": "is gone", "joined": "joined", "asked": "asked for a new round"}
+
+    def describe(self, failure: Failure | None) -> str:
+        if failure:
+            return failure.headline.partition("\n")[0][:200]
+        return f"{list_names(self.nodes)} {self.WORDS[self.kind]}" if self.nodes else "the store was lost"
+
+
+class Outage(Message, frozen=True):
+    """The job cannot be reached. The next view ends that."""
+
+    why: str
+    hopeless: bool = False
+    """Waiting will not help, as with a wrong password."""
+
+
 class View(Message, frozen=True):
     phase: Phase = Phase.GATHERING
     round: int = 0
@@ -131,10 +166,9 @@ class View(Message, frozen=True):
     """Of the current or last round, in rank order."""
     awaited: int = 0
     """With fewer nodes than this, a round starts only after the last call."""
-    reason: str = ""
-    """Why the last round stopped."""
+    stop: Stop | None = None
     cause: Failure | None = None
-    """The failure that stopped it, if one did. From `CLOSING` on, the job's error."""
+    """The failure that stopped the last round, if one did. From `CLOSING` on, the job's error."""
     notice: str = ""
     """What a long gathering waits for."""
     writer: str = ""

@@ -4,11 +4,12 @@
     PREFIX/JOB/job/view     under a longer lease of the leader's, which outlasts an election
     PREFIX/JOB/nodes/ID     each node's report, under its lease. Only the leader watches these.
 
-Every key has a lease, so none outlives the job. One thread makes all the requests.
+Every key has a lease, so none outlives the job. One thread makes all the requests, and tells the loop what it sees.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import itertools
 import math
@@ -16,30 +17,40 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Collection
-from concurrent.futures import Future
+from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
 
 from ...config import Endpoint
-from ...system import EVERY_ADDRESS, address_facing, is_loopback, start_thread
-from ..protocol.messages import Node, Phase, Report, View
-from .etcd_client import Change, Connection, Credentials, EtcdError
-from .heartbeats import Heartbeats
-from .leadership import Leader
-from .membership import JoinSpec, Membership, Outage
+from ...sockets import EVERY_ADDRESS, address_facing, is_loopback
+from ...threads import is_set_within, start_task, start_thread
+from ..protocol.leader import LeaderEvent, Publish
+from ..protocol.messages import Node, Outage, Phase, Report, View
+from ..protocol.roll_call import Suspected
+from ..spec import JoinSpec
+from .etcd_client import Change, Connection, EtcdError
+from .heartbeats import HeartbeatServer, await_loss
+from .leadership import Leadership
+from .membership import Listener, Membership
 
 DEFAULT_PORT = 2379
-DEFAULT_PREFIX = "/flyte-elastic"
 VIEW_LEASE_FACTOR = 3
+
+
+@dataclass
+class _Term:
+    """One spell as the leader. The loop decides views, and the thread publishes the newest."""
+
+    decided: View | None = None
+    published: View | None = None
 
 
 class EtcdMembership(Membership):
     outage_spares_workers = True
 
-    def __init__(self, spec: JoinSpec) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: JoinSpec, listener: Listener) -> None:
+        super().__init__(spec, listener)
         self._endpoints = Endpoint.parse_all(spec.endpoint, DEFAULT_PORT)
         random.Random().shuffle(self._endpoints)  # Spreads the nodes over etcd's members.
         on_loopback = (
@@ -47,62 +58,98 @@ class EtcdMembership(Membership):
         )
         if not on_loopback:
             self.bind_host = EVERY_ADDRESS
-        self._prefix = f"{str(spec.configs.get('etcd_prefix', DEFAULT_PREFIX)).rstrip('/')}/{spec.job_id}/"
+        self._prefix = f"{spec.etcd_prefix.rstrip('/')}/{spec.job_id}/"
         self._leader_key, self._view_key = f"{self._prefix}job/leader", f"{self._prefix}job/view"
+        self._heartbeats = HeartbeatServer(self.node.id, self.bind_host, self.timeouts)
+        self._leadership: Leadership | None = None
+        self._leader_watch: asyncio.Task[None] | None = None
+        self._has_left = asyncio.Event()
+        # What the loop tells the thread.
         self._inbox: queue.SimpleQueue[Change | EtcdError | None] = queue.SimpleQueue()
         self._leaving = threading.Event()
-        self._lease = self._view_lease = 0
         self._is_posted = False
-        self._view: View | None = None
-        self._leading: Leader | None = None
-        self._decided: View | None = None
-        self._published: View | None = None
-        self._leader_entry: bytes | None = None
         self._dead_leader_entry: bytes | None = None
-        self._leader_watch: Future[None] = Future()
+        # The thread's own.
+        self._lease = self._view_lease = 0
+        self._view: View | None = None
+        self._term: _Term | None = None
+        self._leader_entry: bytes | None = None
+        start_thread("etcd", self._stay_connected)
 
-    def leave(self) -> None:
-        if self._leading and self._job_is_over:
-            self._leading.alone.wait(self.timeouts.close)  # The others have yet to read that it is.
-        self._liveness.close()  # First, since the beacon is asked when the keys go.
+    async def leave(self) -> None:
+        if self._leadership and self._job_is_over:
+            await self._leadership.outlast_the_others()
         self._leaving.set()
+        self._stop_leading()
+        self._watch_leader(None)
+        self._heartbeats.close()  # First, since it is asked when the keys go.
         self._inbox.put(None)
-        self._thread.join(self.timeouts.close)
+        await is_set_within(self._has_left, self.timeouts.close)
 
-    @property
-    def _job_is_over(self) -> bool:
-        return self._view is not None and self._view.phase is Phase.CLOSED
+    def _send(self) -> None:
+        self._is_posted = False
+        self._inbox.put(None)
+
+    def _start_leading(self, term: _Term, inherited: View | None, reports: list[Report]) -> None:
+        def publish(action: Publish) -> None:
+            term.decided = action.view
+            self._inbox.put(None)
+
+        if not self._leaving.is_set():
+            self._leadership = Leadership(self.spec, self.node.id, publish, inherited, reports)
+
+    def _tell_leader(self, event: LeaderEvent) -> None:
+        if self._leadership:
+            self._leadership.tell(event)
+
+    def _stop_leading(self) -> None:
+        if self._leadership:
+            self._leadership.close()
+            self._leadership = None
+
+    def _watch_leader(self, entry: bytes | None) -> None:
+        async def watch(leader: Node) -> None:
+            # A silent leader is left to its lease: this node may be the one that is cut off.
+            if await await_loss(leader, self.timeouts):
+                self._dead_leader_entry = entry
+                self._inbox.put(None)
+
+        if self._leader_watch:
+            self._leader_watch.cancel()
+        if entry and entry != self._own_entry and not self._leaving.is_set():
+            with contextlib.suppress(msgspec.DecodeError):
+                self._leader_watch = start_task("leader watch", watch(msgspec.json.decode(entry, type=Node)))
 
     @property
     def _own_entry(self) -> bytes:
         return msgspec.json.encode(self.node)
 
-    def _connect(self) -> None:
-        self._liveness = Heartbeats(self.node.id, self.bind_host, self.timeouts)
-        self._thread = start_thread("etcd", self._stay_connected)
+    # On the thread.
 
-    def _send(self) -> None:
-        self._is_posted = False
-        self._inbox.put(None)
+    @property
+    def _is_closed(self) -> bool:
+        return self._view is not None and self._view.phase is Phase.CLOSED
 
     def _stay_connected(self) -> None:
         errors: list[EtcdError] = []
         for endpoint in itertools.cycle(self._endpoints):
             began = time.monotonic()
             try:
-                credentials = Credentials.find(endpoint, self.spec.configs)
-                with contextlib.closing(Connection(endpoint, credentials, self.timeouts.heartbeat)) as etcd:
+                etcd = Connection(endpoint, self.spec.etcd_credentials, self.timeouts.heartbeat)
+                with contextlib.closing(etcd):
                     self._serve(etcd, endpoint)
             except EtcdError as error:
                 worked = time.monotonic() - began > self.timeouts.silence
                 errors = [*([] if worked else errors[-len(self._endpoints) :]), error]
+            else:
+                errors = []
             if len(errors) > len(self._endpoints):
                 # Secrets may be rotated under a running job, which is then worth waiting for.
                 hopeless = self._view is None and all(error.hopeless for error in errors)
-                self._listener(Outage(str(errors[-1]), hopeless))
+                self._on_loop(self._listener, Outage(str(errors[-1]), hopeless))
                 self._leaving.wait(0.25)
             if self._leaving.is_set():
-                return self._step_down()
+                return self._on_loop(self._has_left.set)
 
     def _serve(self, etcd: Connection, endpoint: Endpoint) -> None:
         """Returns to leave, or to start afresh as a follower."""
@@ -135,7 +182,7 @@ class EtcdMembership(Membership):
                 self._apply(inbox.get(timeout=max(0, renewal - time.monotonic())))
                 while True:
                     self._apply(inbox.get_nowait())
-        if self._job_is_over and self._view_lease:
+        if self._is_closed and self._view_lease:
             etcd.revoke(self._view_lease)
         etcd.revoke(self._lease)
 
@@ -146,13 +193,13 @@ class EtcdMembership(Membership):
             except OSError as error:
                 raise EtcdError(f"cannot reach etcd at the address {endpoint}: {error.strerror}") from None
             host = self.bind_host if self.bind_host != EVERY_ADDRESS else host
-            self.node = replace(self.node, host=host, heartbeat_port=self._liveness.port)
+            self.node = replace(self.node, host=host, heartbeat_port=self._heartbeats.port)
 
     def _renew_leases(self, etcd: Connection) -> None:
         if not (self._lease and etcd.renew(self._lease)):
             self._lease, self._is_posted = etcd.grant(math.ceil(self.timeouts.silence)), False
-        if self._view_lease and not etcd.renew(self._view_lease):
-            self._view_lease, self._published = 0, None
+        if self._term and self._view_lease and not etcd.renew(self._view_lease):
+            self._view_lease, self._term.published = 0, None
 
     def _apply(self, news: Change | EtcdError | None) -> None:
         if isinstance(news, EtcdError):
@@ -163,31 +210,17 @@ class EtcdMembership(Membership):
         with contextlib.suppress(msgspec.DecodeError):
             if news.key == self._view_key and news.value:
                 self._view = msgspec.json.decode(news.value, type=View)
-                self._deliver(self._view)
+                self._on_loop(self._deliver, self._view)
             elif news.key == self._leader_key:
-                self._leader_changed(news.value)
-            elif self._leading and news.key.startswith(f"{self._prefix}nodes/"):
-                if news.value:
-                    self._leading.hear(msgspec.json.decode(news.value, type=Report))
-                else:
-                    self._leading.suspect(news.key.rpartition("/")[2])
-
-    def _leader_changed(self, entry: bytes | None) -> None:
-        self._leader_entry = entry
-        self._leader_watch.cancel()
-        if entry and entry != self._own_entry:
-
-            def on_death() -> None:
-                self._dead_leader_entry = entry
-                self._inbox.put(None)
-
-            # A silent leader is left to its lease: this node may be the one that is cut off.
-            leader = msgspec.json.decode(entry, type=Node)
-            self._leader_watch = self._liveness.watch(leader, on_lost=on_death, ignore_silence=True)
+                self._leader_entry = news.value
+                self._on_loop(self._watch_leader, news.value)
+            elif self._term and news.key.startswith(f"{self._prefix}nodes/"):
+                report = news.value and msgspec.json.decode(news.value, type=Report)
+                self._on_loop(self._tell_leader, report or Suspected(news.key.rpartition("/")[2]))
 
     def _campaign(self, etcd: Connection) -> None:
         entry = self._leader_entry
-        if not self._job_is_over and (entry is None or entry == self._dead_leader_entry):
+        if not self._is_closed and (entry is None or entry == self._dead_leader_entry):
             etcd.put(self._leader_key, self._own_entry, self._lease, only_if=Change(self._leader_key, entry))
             self._leader_entry = b""  # The watch will tell who won.
 
@@ -197,31 +230,24 @@ class EtcdMembership(Membership):
             etcd.put(f"{self._prefix}nodes/{self.node.id}", msgspec.json.encode(self._report()), self._lease)
 
     def _lead(self, entries: dict[str, bytes]) -> None:
-        if self._leading is None:
-            self._decided = self._published = None
-            self._leading = Leader(self.spec.rules(self.timeouts), self.node.id, self._liveness, self._publish)
-            reports = []
+        if self._term is None:
+            self._term, reports = _Term(), []
             for entry in entries.values():
                 with contextlib.suppress(msgspec.DecodeError):
                     reports.append(msgspec.json.decode(entry, type=Report))
-            self._leading.start(self._view, reports)
+            self._on_loop(self._start_leading, self._term, self._view, reports)
         else:
             for key, entry in entries.items():
                 self._apply(Change(key, entry))
 
     def _step_down(self) -> None:
-        if self._leading:
-            self._leading.stop(self.timeouts.close)
-            self._leading, self._view_lease = None, 0
-
-    def _publish(self, view: View, _: Collection[str]) -> None:
-        self._decided = view
-        self._inbox.put(None)
+        if self._term:
+            self._term, self._view_lease = None, 0
+            self._on_loop(self._stop_leading)
 
     def _publish_newest(self, etcd: Connection) -> None:
-        view = self._decided
-        if view and view != self._published:
+        if (term := self._term) and (view := term.decided) and view != term.published:
             self._view_lease = self._view_lease or etcd.grant(math.ceil(VIEW_LEASE_FACTOR * self.timeouts.silence))
             data = msgspec.json.encode(view)
             etcd.put(self._view_key, data, self._view_lease, only_if=Change(self._leader_key, self._own_entry))
-            self._published = view
+            term.published = view

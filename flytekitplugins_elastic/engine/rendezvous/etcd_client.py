@@ -6,13 +6,11 @@ The client is etcd-sdk-python. The better-known `etcd3` cannot be imported besid
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import socket
 import ssl
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -20,6 +18,7 @@ import pyetcd
 from pyetcd.events import DeleteEvent
 from pyetcd.exceptions import Etcd3Exception
 
+from ...cluster.etcd_credentials import LOGIN_VARIABLES, CredentialsError, EtcdCredentials, read_credential
 from ...config import Endpoint
 
 _CHANNEL_OPTIONS = (
@@ -27,11 +26,10 @@ _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),  # Or a new connection inherits the back-off of the last.
 )
-_LOGIN_FIX = "FLYTE_ELASTIC_ETCD_USER and FLYTE_ELASTIC_ETCD_PASSWORD"
 _REFUSALS = {
-    "authentication failed": f"etcd refused the user name or password: check {_LOGIN_FIX}",
-    "authentication is not enabled": f"etcd has no password login: unset {_LOGIN_FIX}",
-    "user name is empty": f"etcd wants a user name and password, over TLS: set {_LOGIN_FIX}",
+    "authentication failed": f"etcd refused the user name or password: check {LOGIN_VARIABLES}",
+    "authentication is not enabled": f"etcd has no password login: unset {LOGIN_VARIABLES}",
+    "user name is empty": f"etcd wants a user name and password, over TLS: set {LOGIN_VARIABLES}",
     "permission denied": "this etcd user may not read and write the job's keys: grant it rdzv_configs['etcd_prefix']",
 }
 
@@ -48,46 +46,19 @@ class Change:
     value: bytes | None
 
 
-@dataclass(frozen=True)
-class Credentials:
-    """From files and variables, so that no secret is stored with the task."""
-
-    tls: bool = False
-    ca_cert: str | None = None
-    cert: str | None = None
-    key: str | None = None
-    user: str | None = None
-    password: str | None = field(default=None, repr=False)
-
-    @classmethod
-    def find(cls, endpoint: Endpoint, configs: Mapping[str, Any]) -> Credentials:
-        """Read for each connection, since secrets are rotated."""
-        if endpoint.scheme == "http":
-            return cls()
-
-        def setting(variable: str, key: str) -> str | None:
-            return os.environ.get(f"FLYTE_ELASTIC_ETCD_{variable}") or configs.get(key)
-
-        ca_cert, cert, key = setting("CA_CERT", "ca_cert"), setting("CERT", "ssl_cert"), setting("KEY", "ssl_cert_key")
-        user, password = setting("USER", "user"), os.environ.get("FLYTE_ELASTIC_ETCD_PASSWORD")
-        if not password and (password_file := setting("PASSWORD_FILE", "password_file")):
-            password = _read(password_file).decode().strip()
-        tls = "https" in (endpoint.scheme, configs.get("protocol")) or bool(ca_cert or cert)
-        if bool(cert) != bool(key):
-            raise EtcdError("a client certificate needs its key: set FLYTE_ELASTIC_ETCD_CERT and _KEY", hopeless=True)
-        if bool(user) != bool(password) or (user and not tls):
-            raise EtcdError(f"a password login needs TLS, and both {_LOGIN_FIX}", hopeless=True)
-        return cls(tls, ca_cert, cert, key, user, password or None)
-
-
 class Connection:
     """After an `EtcdError` it is of no more use. A new one logs in again, which renews the token."""
 
-    def __init__(self, endpoint: Endpoint, credentials: Credentials, timeout: float) -> None:
+    def __init__(self, endpoint: Endpoint, credentials: EtcdCredentials, timeout: float) -> None:
+        try:
+            credentials = credentials.for_endpoint(endpoint)
+            paths = (credentials.ca_cert, credentials.key, credentials.cert)
+            files = [path and read_credential(path) for path in paths]
+        except CredentialsError as error:
+            raise EtcdError(str(error), hopeless=True) from None
         self.requests = 0
         self._endpoint, self._credentials, self._timeout = endpoint, credentials, timeout
-        files = (credentials.ca_cert, credentials.key, credentials.cert)
-        tls = grpc.ssl_channel_credentials(*(path and _read(path) for path in files)) if credentials.tls else None
+        tls = grpc.ssl_channel_credentials(*files) if credentials.tls else None
         host = str(endpoint).rpartition(":")[0]
         self._member = pyetcd.Endpoint(host, endpoint.port, credentials.tls, tls, opts=_CHANNEL_OPTIONS)
         try:
@@ -168,10 +139,7 @@ class Connection:
                     return EtcdError(
                         f"etcd at {endpoint} closed the connection: if it uses TLS, write https://{endpoint}"
                     )
-                context = ssl.create_default_context(cafile=credentials.ca_cert)
-                if credentials.cert:
-                    context.load_cert_chain(credentials.cert, credentials.key)
-                secured = context.wrap_socket(connection, server_hostname=endpoint.host)
+                secured = credentials.ssl_context().wrap_socket(connection, server_hostname=endpoint.host)
                 with secured, contextlib.suppress(TimeoutError):
                     secured.recv(1)  # TLS 1.3 refuses a client only after the handshake.
         except ssl.SSLCertVerificationError as error:
@@ -185,10 +153,3 @@ class Connection:
         except OSError as error:
             return EtcdError(f"cannot reach etcd at the address {endpoint}: {error.strerror or error}")
         return EtcdError(f"etcd at {endpoint} is unavailable")
-
-
-def _read(path: str) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise EtcdError(f"cannot read the etcd credential {path}: {error.strerror}", hopeless=True) from None

@@ -1,4 +1,4 @@
-"""Tells whether another node is alive, over one idle TCP connection to its beacon.
+"""Tells whether another node is alive, over one idle TCP connection to its heartbeat server.
 
 A store cannot do this as fast. When a process dies its kernel closes the connection at once, so
 only a node that goes silent has to be timed out.
@@ -8,112 +8,101 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+import socket
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from ...config import Timeouts
-from ...system import listen, start_thread
+from ...log import logger
+from ...sockets import listen
+from ...threads import is_set_within, start_task
 from ..protocol.messages import Node
+from . import heartbeat_server
+
+T = TypeVar("T")
 
 SECOND_OPINION_TIMEOUT = 0.3
 """A closed connection is tried once more, in case a firewall and not the node closed it."""
+MAX_SERVER_STARTS = 5
 
 
-class Heartbeats:
-    """This node's beacon and its watches on other beacons. Callbacks run on its own thread."""
+class HeartbeatServer:
+    """The agent's hold on the process that answers for this node."""
 
     def __init__(self, node_id: str, bind_host: str, timeouts: Timeouts) -> None:
-        self._greeting = node_id.encode()
-        self._timeouts = timeouts
-        self._listener = listen(bind_host)
+        self._arguments = node_id, str(timeouts.keep_alive_interval / 2)
+        self._listener = listen(bind_host)  # Kept here too, so that the port outlives the process.
         self.port: int = self._listener.getsockname()[1]
-        self._loop = asyncio.new_event_loop()
-        self._closing = asyncio.Event()
-        self._lock, self._is_closed = threading.Lock(), False
-        self._thread = start_thread("liveness", self._run)
-
-    def watch(
-        self,
-        node: Node,
-        on_lost: Callable[[], object],
-        on_alive: Callable[[], object] = lambda: None,
-        *,
-        suspect: bool = False,
-        ignore_silence: bool = False,
-    ) -> Future[None]:
-        """Calls `on_lost` once, unless cancelled. A suspect gets less time to give its first answer."""
-
-        async def watch() -> None:
-            has_died = await self._await_loss(
-                node, on_alive, self._timeouts.heartbeat if suspect else self._timeouts.silence
-            )
-            if (has_died or not ignore_silence) and not self._closing.is_set():
-                on_lost()
-
-        with self._lock:
-            return Future() if self._is_closed else asyncio.run_coroutine_threadsafe(watch(), self._loop)
+        self._start()
+        self._task = start_task("heartbeat server", self._supervise())
 
     def close(self) -> None:
-        with self._lock:
-            if not self._is_closed:
-                self._loop.call_soon_threadsafe(self._closing.set)
-            self._is_closed = True
-        self._thread.join(self._timeouts.close)
+        self._task.cancel()
+        self._listener.close()
+        self._stop()
 
-    def _run(self) -> None:
-        with contextlib.closing(self._loop):
-            self._loop.run_until_complete(self._serve())
+    def _start(self) -> None:
+        self._line, theirs = socket.socketpair()
+        self._line.setblocking(False)
+        with theirs:
+            fds = self._listener.fileno(), theirs.fileno()
+            command = [sys.executable, "-I", "-S", heartbeat_server.__file__, *map(str, fds), *self._arguments]
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, start_new_session=True)
 
-    async def _serve(self) -> None:
-        server = await asyncio.start_server(self._shine, sock=self._listener, backlog=4096)
-        await self._closing.wait()
-        server.close()
-        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks, timeout=0.1)
+    def _stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        if self._line.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self._line)
+            self._line.close()
 
-    async def _shine(self, _: asyncio.StreamReader, watcher: asyncio.StreamWriter) -> None:
-        """Never reads, so a stray client can send what it likes."""
-        with contextlib.closing(watcher), contextlib.suppress(OSError, asyncio.CancelledError):
-            watcher.write(self._greeting)
-            while True:
-                await watcher.drain()
-                await asyncio.sleep(self._timeouts.keep_alive_interval / 2)
-                watcher.write(b".")
+    async def _supervise(self) -> None:
+        for start in range(1, MAX_SERVER_STARTS + 1):
+            ended = asyncio.Event()
+            asyncio.get_running_loop().add_reader(self._line, ended.set)
+            while not await is_set_within(ended, heartbeat_server.AGENT_TIMEOUT / 20):
+                with contextlib.suppress(OSError):
+                    self._line.send(b".")
+            self._stop()
+            if start < MAX_SERVER_STARTS:
+                self._start()
+                logger.warning("the heartbeat server ended, and was started again")
+        raise RuntimeError(f"the heartbeat server has ended {MAX_SERVER_STARTS} times")
 
-    async def _await_loss(self, node: Node, on_alive: Callable[[], object], patience: float) -> bool:
-        """Tells whether the node has died, rather than gone silent."""
-        has_hung_up = False
-        try:
-            while True:
-                reader, writer = await asyncio.wait_for(
-                    asyncio.open_connection(node.host, node.heartbeat_port), patience
-                )
-                with contextlib.closing(writer):
-                    if await asyncio.wait_for(reader.readexactly(len(node.id)), patience) != node.id.encode():
-                        return True
-                    has_hung_up = False
-                    on_alive()
-                    await self._follow(reader)
-                has_hung_up, patience = True, SECOND_OPINION_TIMEOUT
-        except (ConnectionError, EOFError):
-            return True
-        except (OSError, asyncio.TimeoutError):
-            return has_hung_up
 
-    async def _follow(self, reader: asyncio.StreamReader) -> None:
-        """Returns when the connection closes, and raises when it goes silent."""
-        # Misses are counted rather than timed, so that a watcher that was frozen itself blames nobody.
-        misses = 0
-        while misses < self._timeouts.keep_alive_attempts:
-            try:
-                if not await asyncio.wait_for(reader.read(1024), self._timeouts.keep_alive_interval):
-                    return
-                misses = 0
-            except asyncio.TimeoutError:
-                misses += 1
-            except OSError:
-                return
-        raise asyncio.TimeoutError
+async def await_loss(
+    node: Node, timeouts: Timeouts, suspect: bool = False, on_alive: Callable[[], object] = lambda: None
+) -> bool:
+    """Tells whether the node has died, rather than gone silent. A suspect gets less time for its first answer."""
+    patience, has_hung_up = timeouts.heartbeat if suspect else timeouts.silence, False
+    try:
+        while True:
+            reader, writer = await _patiently(asyncio.open_connection(node.host, node.heartbeat_port), patience)
+            with contextlib.closing(writer):
+                writer.write(node.id.encode())
+                if await _patiently(reader.readexactly(len(node.id)), patience) != node.id.encode():
+                    return True
+                has_hung_up = False
+                on_alive()
+                with contextlib.suppress(ConnectionError):
+                    while await _patiently(reader.read(1024), timeouts.silence):
+                        pass
+            has_hung_up, patience = True, SECOND_OPINION_TIMEOUT
+    except (ConnectionError, EOFError):
+        return True
+    except OSError:
+        return has_hung_up
+
+
+async def _patiently(awaitable: Awaitable[T], seconds: float, slices: int = 5) -> T:
+    """Counts slices of the time rather than timing it, so that a watcher that was frozen itself blames nobody."""
+    task = asyncio.ensure_future(awaitable)
+    try:
+        for _ in range(slices):
+            if (await asyncio.wait([task], timeout=seconds / slices))[0]:
+                return task.result()
+        raise TimeoutError
+    finally:
+        task.cancel()

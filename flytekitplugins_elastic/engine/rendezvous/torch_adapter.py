@@ -1,172 +1,133 @@
 """Any other handler in torch's registry, made to look like one of our backends.
 
-The handler decides who is in each round. The round's own store carries the offers, the first
-failure and the end of the job. Like torchrun this polls, and a lost node costs a restart.
+The handler only forms each round's group. Its rank 0 then hosts a c10d store for that group, on which the usual
+protocol runs until the round is over. The round and the restart count carry over as they do after a lost store.
 """
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import socket
-import threading
-import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
-import msgspec
-from msgspec.structs import replace
-from torch.distributed import PrefixStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousParameters,
-    rendezvous_handler_registry,
 )
 
-from ...config import BUILT_IN_BACKENDS, Timeouts
-from ...system import EVERY_ADDRESS, LOOPBACK, start_thread
-from ..protocol.leader import SYMPTOM_PATIENCE
-from ..protocol.messages import Failure, Member, Message, Phase, Status, View
-from .membership import JoinSpec, Membership, Outage
+from ...config import Endpoint, NodeRange
+from ...sockets import EVERY_ADDRESS, LOOPBACK, free_port
+from ...threads import in_thread, start_task
+from ..protocol.messages import NodeStatus, Outage, Phase, Stage, View
+from ..spec import JoinSpec
+from .c10d import C10dMembership
+from .membership import Listener, Membership
 
 POLL_INTERVAL = 0.1
-
-HandlerCreator = Callable[[RendezvousParameters], RendezvousHandler]
-
-
-def find_creator(backend: str) -> HandlerCreator:
-    registered = rendezvous_handler_registry._registry  # It has no public look-up.
-    if backend not in registered:
-        names = ", ".join(sorted({*registered, *BUILT_IN_BACKENDS}))
-        raise ValueError(f"rdzv_backend={backend!r} is not in torch's handler registry: register it, or use {names}.")
-    return registered[backend]
-
-
-class _Arrival(Message, frozen=True):
-    member: Member
-    restarts: int
-
-
-class _Blame(Message, frozen=True):
-    node_id: str
-    failure: Failure
+GROUP_TIMEOUT = 30.0
+"""A group that has no round by then has lost a node, and is formed again."""
 
 
 class TorchAdapter(Membership):
-    def __init__(self, spec: JoinSpec, create: HandlerCreator) -> None:
-        super().__init__(spec, Timeouts())
-        local = spec.local_addr == LOOPBACK
-        self.bind_host = LOOPBACK if local else EVERY_ADDRESS
-        self.node = replace(self.node, host=spec.local_addr or socket.getfqdn())
-        self._create = create
-        self._news = threading.Event()
-        self._leaving = False
+    def __init__(self, spec: JoinSpec, listener: Listener) -> None:
+        super().__init__(spec, listener)
+        self.bind_host = LOOPBACK if spec.local_addr == LOOPBACK else EVERY_ADDRESS
+        self._handler: RendezvousHandler | None = None
+        self._group: C10dMembership | None = None
         self._view = View()
+        self._group_is_over = self._wants_new_group = False
+        self._news = asyncio.Event()
+        self._forming = start_task("torch adapter", self._keep_forming())
 
-    def leave(self) -> None:
-        self._leaving = True
-        self._news.set()
-        self._thread.join(self.timeouts.close)
+    @property
+    def store_port(self) -> int | None:
+        return self._group.store_port if self._group else None
 
-    def _connect(self) -> None:
-        self._thread = start_thread("handler", self._run)
+    async def leave(self) -> None:
+        self._forming.cancel()
+        if self._group:
+            await self._group.leave()
+        if self._handler and self._job_is_over:
+            with contextlib.suppress(Exception):  # Another node may have taken the handler's store with it.
+                await asyncio.wait_for(in_thread("handler", self._handler.shutdown), self.timeouts.close)
 
     def _send(self) -> None:
+        status, counters = self._posted
+        self._news.set()
+        if self._group is None:
+            if status.stage is Stage.UNFIT and status.failure:
+                self._listener(Outage(status.failure.headline))
+            return
+        is_for_next_group = self._view.round_id and status.stage is Stage.READY
+        if is_for_next_group or (self._wants_new_group and status.stage is Stage.RUNNING):
+            status = NodeStatus(Stage.PREPARING, None, status.failure, status.stacks)
+        self._group.post(status, counters)
+
+    def _on_update(self, update: View | Outage) -> None:
+        if self._group_is_over or self._job_is_over:
+            return
+        if isinstance(update, View):
+            self._view = update
+            self._group_is_over = update.phase is Phase.GATHERING and bool(update.round_id)
+            self._deliver(update)
+        elif self._view.round_id:
+            self._group_is_over = True
+            self._deliver(View())
         self._news.set()
 
-    def _run(self) -> None:
-        spec = self.spec
-        arguments = spec.backend, spec.endpoint, spec.job_id, spec.nodes.min, spec.nodes.max, spec.local_addr
-        try:
-            handler = self._create(RendezvousParameters(*arguments, **spec.configs))
-            while self._await(self._has_new_offer):
-                store = self._join(handler)
-                if self._follow(handler, store):
-                    self._close(store)
-                    handler.shutdown()
-                    return
-        except Exception as error:
-            self._listener(Outage(f"The {spec.backend} rendezvous failed: {error!r}", hopeless=True))
+    async def _keep_forming(self) -> None:
+        while True:
+            await self._until(lambda: self._posted[0].stage is Stage.READY and self._is_unused())
+            try:
+                spec = await in_thread("handler", self._form_group)
+            except Exception as error:
+                return self._listener(Outage(f"The {self.spec.backend} rendezvous failed: {error!r}", hopeless=True))
+            self._view, self._group_is_over, self._wants_new_group = View(), False, False
+            self._group = C10dMembership(spec, self._on_update, self.node.id)
+            self._send()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._until(lambda: bool(self._view.round_id)), GROUP_TIMEOUT)
+                await self._follow_round(spec)
+            self._group_is_over, group, self._group = True, self._group, None
+            await asyncio.shield(group.leave(with_the_others=True))
 
-    def _has_new_offer(self) -> bool:
-        return self._standing.status is Status.READY and self._view.rank_of(self._standing.offer) is None
+    def _is_unused(self) -> bool:
+        return self._view.rank_of(self._posted[0].offer) is None
 
-    def _await(self, condition: Callable[[], object]) -> bool:
+    async def _follow_round(self, spec: JoinSpec) -> None:
+        assert self._handler is not None
+        has_room = spec.hosts_store and spec.nodes.max < self.spec.nodes.max
+        while has_room and not self._group_is_over and self._view.phase is Phase.RUNNING:
+            with contextlib.suppress(Exception):  # If it lasts, the next group will meet it.
+                if await in_thread("handler", self._handler.num_nodes_waiting):
+                    self._wants_new_group = True
+                    self._send()
+            await asyncio.sleep(POLL_INTERVAL)
+        await self._until(lambda: self._group_is_over)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            if self._leaving:
-                return False
-            self._news.wait(POLL_INTERVAL)
             self._news.clear()
-        return True
+            await self._news.wait()
 
-    def _show(self, **changes: object) -> None:
-        self._view = replace(self._view, **changes)
-        self._listener(self._view)
-
-    def _join(self, handler: RendezvousHandler) -> Any:
-        info = handler.next_rendezvous()
-        assert self._standing.offer is not None
+    def _form_group(self) -> JoinSpec:
+        spec = self.spec
+        if self._handler is None:
+            assert spec.create_handler is not None
+            arguments = spec.backend, spec.endpoint, spec.job_id, spec.nodes.min, spec.nodes.max, spec.local_addr
+            self._handler = spec.create_handler(RendezvousParameters(*arguments, **spec.handler_configs))
+        info = self._handler.next_rendezvous()
         # Some handlers give out the same store in every round.
-        generation = (info.store.add("flyte-elastic/arrivals", 1) - 1) // info.world_size
-        store = PrefixStore(f"flyte-elastic/{generation}", info.store)
-        own = _Arrival(Member(self.node, self._standing.offer), self._view.restarts)
-        store.set(f"arrival/{info.rank}", msgspec.json.encode(own).decode())
-        arrivals = [msgspec.json.decode(store.get(f"arrival/{i}"), type=_Arrival) for i in range(info.world_size)]
-        members = tuple(arrival.member for arrival in arrivals)
-        restarts = max(arrival.restarts for arrival in arrivals)
-        number = self._view.round + 1
-        self._show(phase=Phase.RUNNING, round=number, round_id=members[0].offer.id, members=members, restarts=restarts)
-        return store
-
-    def _follow(self, handler: RendezvousHandler, store: Any) -> bool:
-        """Watches one round, and tells whether it was the last."""
-        members = self._view.members
-        failed_at: float | None = None
-        counted = False
-        while not self._leaving:
-            standing = self._standing
-            failure = standing.failure if standing.status is Status.FAILED else None
-            if failure:
-                failed_at = failed_at or time.monotonic()
-                if not failure.symptom or time.monotonic() - failed_at > SYMPTOM_PATIENCE:
-                    store.compare_set("blame", "", msgspec.json.encode(_Blame(self.node.id, failure)).decode())
-            if store.check(["blame"]):
-                return self._charge(msgspec.json.decode(store.get("blame"), type=_Blame))
-            if standing.status is Status.DONE and not counted:
-                counted = True
-                if store.add("done", 1) == len(members):
-                    store.set("all done", "1")
-            if counted and store.check(["all done"]):
-                self._show(phase=Phase.CLOSING, cause=None, writer=members[0].node.id)
-                return True
-            if len(members) < self.spec.nodes.max and handler.num_nodes_waiting() and not counted:
-                self._show(phase=Phase.STOPPING, reason="a node joined", cause=None)
-                return False
-            self._news.wait(POLL_INTERVAL)
-            self._news.clear()
-        return False
-
-    def _charge(self, blame: _Blame) -> bool:
-        reason, cause = blame.failure.headline, blame.failure
-        if self._view.restarts >= self.spec.max_restarts:
-            self._show(phase=Phase.CLOSING, reason=reason, cause=cause, writer=blame.node_id)
-            return True
-        self._show(phase=Phase.STOPPING, reason=reason, cause=cause, restarts=self._view.restarts + 1)
-        return False
-
-    def _close(self, store: Any) -> None:
-        if self._view.writer == self.node.id:
-            if not self._await(lambda: self._standing.status is Status.STORING):
-                return
-            self._show(phase=Phase.STORING)
-            if not self._await(lambda: self._standing.status is Status.STORED):
-                return
-            store.set("stored", "1")
-        elif not self._await(lambda: store.check(["stored"])):
-            return
-        # Any node may be hosting the store, so each waits a little for the others to have read it.
-        deadline = time.monotonic() + self.timeouts.close
-        try:
-            store.add("read", 1)
-            self._await(lambda: store.add("read", 0) >= len(self._view.members) or time.monotonic() > deadline)
-        except RuntimeError:
-            pass  # Its host saw that all had, and went.
-        self._show(phase=Phase.CLOSED)
+        key = f"flyte-elastic/{(info.store.add('flyte-elastic/arrivals', 1) - 1) // info.world_size}"
+        if info.rank == 0:
+            info.store.set(key, str(Endpoint(spec.local_addr or socket.getfqdn(), free_port())))
+        return replace(
+            spec,
+            nodes=NodeRange(info.world_size, info.world_size),
+            expected_nodes=None,
+            number=-1 if spec.takes_rank_zero else info.rank,
+            endpoint=info.store.get(key).decode(),
+            hosts_store=info.rank == 0,
+        )

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..protocol.messages import Failure
-
-MAX_MESSAGE, MAX_TRACE = 4_000, 16_000
+from ..protocol.texts import MAX_MESSAGE, MAX_NAME, MAX_TRACE, shorten
 
 _OUR_CODE = str(Path(__file__).parents[2]) + os.sep
 _COLLECTIVE_TROUBLE = re.compile(r"gloo|nccl|closed by peer|reset by peer|Dist(Network|Store|Backend)Error", re.I)
@@ -39,21 +38,21 @@ def describe_exception(error: BaseException, rank: int | None, host: str) -> Fai
     recoverable = isinstance(error, Recoverable)
     error = unwrap(error)
     if isinstance(error, SetupError | UnguardedCall):
-        return Failure("setup", str(error), now)
+        return Failure("setup", shorten(str(error), MAX_MESSAGE), now)
     if isinstance(error, SystemExit):
         message = f"called sys.exit({error.code!r})" + ("" if exit_status(error) else " instead of returning")
-        return Failure("exit", message, now, host, rank, trace=_trace(error))
+        return Failure("exit", shorten(message, MAX_MESSAGE), now, host, rank, trace=_trace(error))
     return Failure(
         kind="exception",
-        message=_shorten("".join(traceback.format_exception_only(error)).partition(": ")[2].strip(), MAX_MESSAGE),
+        message=shorten("".join(traceback.format_exception_only(error)).partition(": ")[2].strip(), MAX_MESSAGE),
         time=now,
         host=host,
         rank=rank,
-        type_module=type(error).__module__,
-        type_name=type(error).__qualname__,
+        type_module=shorten(str(type(error).__module__), MAX_NAME),
+        type_name=shorten(type(error).__qualname__, MAX_NAME),
         trace=_trace(error),
         recoverable=recoverable,
-        symptom=any(isinstance(e, RuntimeError) and _COLLECTIVE_TROUBLE.search(repr(e)) for e in _chain(error)),
+        symptom=any(map(_is_collective_trouble, _chain(error))),
     )
 
 
@@ -93,9 +92,8 @@ def _trace(error: BaseException) -> str:
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [f for f in summary.stack if not f.filename.startswith((_OUR_CODE, "<frozen "))]
     text = "".join(summary.format()).removesuffix("".join(summary.format_exception_only()))
-    return _shorten(text.rstrip(), MAX_TRACE)
+    return shorten(text.rstrip(), MAX_TRACE)
 
 
-def _shorten(text: str, most: int) -> str:
-    text = text.encode(errors="backslashreplace").decode()  # JSON cannot hold a lone surrogate.
-    return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
+def _is_collective_trouble(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_COLLECTIVE_TROUBLE.search(shorten(repr(error), MAX_TRACE)))

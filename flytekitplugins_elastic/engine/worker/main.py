@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import faulthandler
 import gc
@@ -11,7 +10,6 @@ import os
 import random
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -19,7 +17,7 @@ from typing import NoReturn
 import msgspec
 
 from ... import progress
-from . import failures, transport
+from . import failures, interpreter, transport
 from .wire import Descriptors, Surroundings, WorkerEvent
 
 DUMP_STACKS = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
@@ -27,36 +25,45 @@ LINGER = 1.0
 """A rank that closed its sockets at once could fail a peer that is still in the last collective."""
 
 extra_fds: Sequence[int] = ()
+_events_fd: int | None = None
 
 
-def run(request: Surroundings, files: Descriptors, extra: Sequence[int], forked_from_caller: bool) -> NoReturn:
-    global extra_fds
-    extra_fds, pid = extra, os.getpid()
+def remove_afterwards(*folders: str) -> None:
+    """Has the agent remove what is empty of these folders once this worker has ended, however it ends."""
+    tell(WorkerEvent("scratch", folders=folders))
 
-    def tell(note: WorkerEvent) -> None:
-        _flush()
-        os.write(files.notes, msgspec.json.encode(note) + b"\n")
 
+def tell(event: WorkerEvent) -> None:
+    assert _events_fd is not None, "only a worker has an agent"
+    _flush()
+    os.write(_events_fd, msgspec.json.encode(event) + b"\n")
+
+
+def run(
+    surroundings: Surroundings, descriptors: Descriptors, extra: Sequence[int], forked_from_caller: bool
+) -> NoReturn:
+    global extra_fds, _events_fd
+    extra_fds, _events_fd, pid = extra, descriptors.events, os.getpid()
     try:
-        _adopt(request, files)
+        _adopt(surroundings, descriptors)
         _reseed(keep_chosen_seed=forked_from_caller)
-        progress.report_to(progress.ProgressCounter(files.progress), lambda: tell(WorkerEvent("progress")))
-        work = transport.load_work(files.work, reimport_main=not forked_from_caller)
+        progress.report_to(progress.ProgressCounter(descriptors.progress), lambda: tell(WorkerEvent("progress")))
+        work = transport.load_work(descriptors.work, reimport_main=not forked_from_caller)
         _keep_process_groups_of_ddp()
-        if request.is_program:
+        if surroundings.is_program:
             _run_program(work)
-        elif request.rank == 0:
-            transport.dump_result(work(), files.result)
+        elif surroundings.rank == 0:
+            transport.dump_result(work(), descriptors.result)
         else:
             work()
     except BaseException as error:
         if os.getpid() != pid:  # The user's own fork has unwound to here.
             os._exit(failures.exit_status(error))
-        failure = failures.describe_exception(error, request.rank, request.host)
+        failed_at, failure = time.monotonic(), failures.describe_exception(error, surroundings.rank, surroundings.host)
         with contextlib.suppress(Exception):  # The agent can do without: it has the description.
-            transport.dump_result(error, files.result)
+            transport.dump_result(error, descriptors.result)
         with contextlib.suppress(OSError):
-            tell(WorkerEvent("failed", failure=failure))
+            tell(WorkerEvent("failed", failure=failure, time=failed_at))
         _clean_up()
         os._exit(1)
     tell(WorkerEvent("returned"))
@@ -72,14 +79,14 @@ def _run_program(work: Callable[[], object]) -> None:
     except SystemExit as ending:
         if failures.exit_status(ending):
             raise
-    threading._shutdown()  # type: ignore[attr-defined]  # Its threads may be doing the real work.
+    interpreter.join_threads()  # Its threads may be doing the real work.
 
 
-def _adopt(request: Surroundings, files: Descriptors) -> None:
-    for target, fd in enumerate((files.stdin, files.stdout, files.stderr)):
+def _adopt(surroundings: Surroundings, descriptors: Descriptors) -> None:
+    for target, fd in enumerate((descriptors.stdin, descriptors.stdout, descriptors.stderr)):
         os.dup2(fd, target)
         os.close(fd)
-    for fd in (files.notes, files.request, files.work, files.result, files.progress, files.stacks):
+    for fd in descriptors[descriptors._fields.index("events") :]:
         os.set_inheritable(fd, False)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout, sys.stderr = (
@@ -87,15 +94,15 @@ def _adopt(request: Surroundings, files: Descriptors) -> None:
         for fd in (1, 2)
     )
     os.environ.clear()
-    os.environ.update(request.env)
-    os.chdir(request.cwd)
-    sys.path[:], sys.argv[:] = request.path, request.argv
+    os.environ.update(surroundings.env)
+    os.chdir(surroundings.cwd)
+    sys.path[:], sys.argv[:] = surroundings.path, surroundings.argv
     for entry in sys.path:  # Not the whole cache: freeing it would copy thousands of shared pages.
         sys.path_importer_cache.pop(entry, None)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable(2)
     signal.signal(DUMP_STACKS, _stand_still)
-    faulthandler.register(DUMP_STACKS, files.stacks, all_threads=True, chain=True)
+    faulthandler.register(DUMP_STACKS, descriptors.stacks, all_threads=True, chain=True)
     gc.enable()
 
 
@@ -138,9 +145,9 @@ def _keep_process_groups_of_ddp() -> None:
 def _clean_up() -> None:
     """What Python does at exit, less the second that it takes to tear torch down."""
     with contextlib.suppress(BaseException):
-        threading._shutdown()  # type: ignore[attr-defined]
+        interpreter.join_threads()
     with contextlib.suppress(BaseException):
-        atexit._run_exitfuncs()
+        interpreter.run_exit_handlers()
         # Files that the user left open still hold what was written. Preloaded objects are frozen out of this list.
         for stream in gc.get_objects():
             if type(stream) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):

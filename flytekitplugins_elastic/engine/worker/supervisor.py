@@ -12,6 +12,7 @@ import os
 import select
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
@@ -31,8 +32,8 @@ _prctl = _libc.prctl if sys.platform == "linux" else lambda *_: None
 def run(fds: Sequence[int], forked_from_caller: bool = False) -> NoReturn:
     """Takes this process over. Descriptors beyond `Descriptors` are passed on to the work."""
     try:
-        files, extra = Descriptors(*fds[: len(Descriptors._fields)]), fds[len(Descriptors._fields) :]
-        request = Surroundings.decode(read_all(files.request))
+        descriptors, extra = Descriptors(*fds[: len(Descriptors._fields)]), fds[len(Descriptors._fields) :]
+        surroundings = Surroundings.decode(read_all(descriptors.surroundings))
         os.setsid()
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         signal.set_wakeup_fd(-1)
@@ -42,12 +43,12 @@ def run(fds: Sequence[int], forked_from_caller: bool = False) -> NoReturn:
         if pid == 0:
             os.setpgid(0, 0)
             _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-            os.close(files.supervisor)
-            worker.run(request, files, extra, forked_from_caller)
+            os.close(descriptors.supervisor)
+            worker.run(surroundings, descriptors, extra, forked_from_caller)
         for fd in fds[1:]:
             os.close(fd)
         try:
-            _supervise(pid, files.supervisor, request)
+            _supervise(pid, descriptors.supervisor, surroundings)
         finally:
             _sweep(pid)
     except (BrokenPipeError, ConnectionResetError):
@@ -57,7 +58,7 @@ def run(fds: Sequence[int], forked_from_caller: bool = False) -> NoReturn:
     os._exit(0)
 
 
-def _supervise(pid: int, agent: int, request: Surroundings) -> None:
+def _supervise(pid: int, agent: int, surroundings: Surroundings) -> None:
     wake_reader, wake_writer = os.pipe()
     os.set_blocking(wake_writer, False)
     signal.set_wakeup_fd(wake_writer)
@@ -66,7 +67,7 @@ def _supervise(pid: int, agent: int, request: Surroundings) -> None:
     poller = select.poll()
     poller.register(agent, select.POLLIN)
     poller.register(wake_reader, select.POLLIN)
-    _tell(agent, WorkerEvent("pid", pid))
+    _tell(agent, WorkerEvent("supervisor", os.getpid()), WorkerEvent("pid", pid))
     while (status := _reap(pid)) is None:
         ready = dict(poller.poll(1000))
         if wake_reader in ready:
@@ -75,10 +76,10 @@ def _supervise(pid: int, agent: int, request: Surroundings) -> None:
             order = os.read(agent, 1)
             if not order:
                 return
-            _signal(pid, order[0], request.is_program)
-        elif not psutil.pid_exists(request.agent_pid):
+            _signal(pid, order[0], surroundings.is_program)
+        elif not psutil.pid_exists(surroundings.agent_pid):
             return  # A fork of the agent is holding its socket open.
-    _tell(agent, WorkerEvent("exit", os.waitstatus_to_exitcode(status)))
+    _tell(agent, WorkerEvent("exit", os.waitstatus_to_exitcode(status), time=time.monotonic()))
 
 
 def _signal(pid: int, number: int, whole_group: bool) -> None:
@@ -109,8 +110,8 @@ def _sweep(worker_pid: int) -> None:
                 os.waitpid(-1, 0)
 
 
-def _tell(agent: int, note: WorkerEvent) -> None:
-    os.write(agent, msgspec.json.encode(note) + b"\n")
+def _tell(agent: int, *events: WorkerEvent) -> None:
+    os.write(agent, msgspec.json.Encoder().encode_lines(events))
 
 
 def main() -> NoReturn:

@@ -13,6 +13,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -20,6 +21,7 @@ from typing import NoReturn
 import msgspec
 
 from ...system import move_heap_to_huge_pages
+from ..protocol.texts import MAX_MESSAGE, shorten
 from . import supervisor
 
 _PER_WORKER_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"})
@@ -34,12 +36,13 @@ class Readiness(msgspec.Struct, frozen=True):
 def main() -> NoReturn:
     gc.disable()  # Imports make little garbage, and collecting it takes a fifth of their time.
     control, caller_pid = socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])
-    readiness = _import_all(required=sys.argv[4].split(), preload=sys.argv[5:])
+    with _moving_to_huge_pages():
+        readiness = _import_all(required=sys.argv[4].split(), preload=sys.argv[5:])
     try:
+        readiness = msgspec.structs.replace(readiness, problem=shorten(readiness.problem, MAX_MESSAGE))
         control.sendall(msgspec.json.encode(readiness) + b"\n")
         if not readiness.problem:
             gc.freeze()  # A collection in a worker would otherwise copy every shared page.
-            move_heap_to_huge_pages()
             _serve(control, caller_pid)
     finally:
         os._exit(0)
@@ -60,6 +63,23 @@ def _serve(control: socket.socket, caller_pid: int) -> None:
             supervisor.run(fds)
         for fd in fds:
             os.close(fd)
+
+
+@contextmanager
+def _moving_to_huge_pages() -> Iterator[None]:
+    """Beside the imports, and never after them: the first workers are waiting by then."""
+    is_over = threading.Event()
+
+    def keep_moving() -> None:
+        while not is_over.wait(0.1):
+            move_heap_to_huge_pages(is_over.is_set)
+
+    (thread := threading.Thread(target=keep_moving, daemon=True)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def _import_all(required: list[str], preload: list[str]) -> Readiness:

@@ -1,4 +1,4 @@
-"""What crosses the boundary between an agent and a worker: descriptors, a request, and notes."""
+"""What crosses the boundary between an agent and a worker: descriptors, surroundings and events."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ class Descriptors(NamedTuple):
     stdin: int
     stdout: int
     stderr: int
-    notes: int
-    request: int
+    events: int
+    surroundings: int
     work: int
     result: int
     progress: int
@@ -50,6 +50,11 @@ class Surroundings(Struct, frozen=True):
 
 
 class WorkerEvent(Struct, frozen=True, omit_defaults=True):
-    kind: Literal["pid", "progress", "returned", "finished", "failed", "exit"]
+    kind: Literal["supervisor", "pid", "scratch", "progress", "returned", "finished", "failed", "exit"]
     number: int = 0
+    """A pid, or an exit status."""
     failure: Failure | None = None
+    time: float = 0
+    """Of a failure or an exit, on the monotonic clock that a machine's processes share."""
+    folders: tuple[str, ...] = ()
+    """To be removed after the worker, as far as they are empty."""

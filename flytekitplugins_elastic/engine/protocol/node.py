@@ -1,0 +1,383 @@
+"""A node's rules: a pure function from a state and an event to a state and actions.
+
+    prepare -> offer -> run workers -> stop them -> offer ...     while the job goes on
+    stop workers -> flush -> convert -> ask -> store -> exit      when it ends; only the writer does all of it
+    leave -> stop workers -> flush -> exit                        when this node has to go
+
+An event only changes what the node knows. What it does next follows from the state alone, so events may come in any
+order. Each action that takes time is answered by an event, and nothing here waits.
+"""
+
+from __future__ import annotations
+
+import copy
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from . import node_io as io
+from .messages import Failure, JobCounters, Message, NodeStatus, Outage, Phase, Stack, Stage, View
+from .seat import Seat
+from .timers import Now, Timers
+
+RESTART_GRACE = 0.25
+"""Between SIGTERM and SIGKILL when a round is over. Every other node is waiting."""
+PREPARE_INTERVAL = 15.0
+"""How often a node that could not start tries again."""
+LOOK_INTERVAL = 5.0
+"""How often a node that hears nothing looks whether the job has ended without it."""
+KNOCK_INTERVAL = 5.0
+"""How often a node that counts as gone says that it is not."""
+LOOK_TIMEOUT = 60.0
+"""How long a node that gives up waits for the sink's answers."""
+STORE_PAUSES = (1.0, 2.0, 4.0, 8.0)
+"""Between the attempts at storing the result."""
+FIRST_REMINDER, SLOW_START, REMINDER_INTERVAL = 2.0, 30.0, 60.0
+_PREPARING = "this node is still loading its inputs and libraries"
+
+
+class NodeRules(Message, frozen=True):
+    node_id: str
+    join_timeout: float
+    close_timeout: float
+    grace: float
+    outage_spares_workers: bool = False
+    """Whether the store is apart from the job, so that workers can train on without it."""
+
+
+class Progress(Enum):
+    NOT_BEGUN = auto()
+    DUE = auto()
+    """It has failed and is to be tried again, or it waits for its turn."""
+    UNDER_WAY = auto()
+    DONE = auto()
+
+
+class Workers(Enum):
+    NONE = auto()
+    RUNNING = auto()
+    HALTED = auto()
+    """Hung, and standing still. Their end would fail the other nodes' workers before those are looked at."""
+    STOPPING = auto()
+
+
+class Writing(Enum):
+    NOT_BEGUN = auto()
+    CONVERTING = auto()
+    ASKING = auto()
+    """The leader is asked once more, since this node may have been replaced while it converted."""
+    STORING = auto()
+    PAUSED = auto()
+    STORED = auto()
+
+
+class NodeState(Struct):
+    view: View = View()
+    outage: Outage | None = None
+    counters: JobCounters = JobCounters()
+    status: NodeStatus = NodeStatus(Stage.PREPARING)
+
+    preparing: Progress = Progress.NOT_BEGUN
+    seat: Seat | None = None
+    is_offering: bool = False
+    workers: Workers = Workers.NONE
+    failure: Failure | None = None
+    stacks: tuple[Stack, ...] = ()
+    """With `failure`, how the last round's workers fared. The next offer carries both."""
+
+    flushing: Progress = Progress.NOT_BEGUN
+    writing: Writing = Writing.NOT_BEGUN
+    verdict: Failure | None = None
+    """The error that this node writes, if it writes one."""
+    store_failures: int = 0
+    store_trouble: str = ""
+
+    looking: Progress = Progress.NOT_BEGUN
+    claiming: Progress = Progress.NOT_BEGUN
+    giving_up: str = ""
+    """Why this node no longer waits for the job."""
+    is_evicted: bool = False
+    exit: io.Exit | None = None
+    """Set once the node has left the job. It exits when its workers are gone."""
+
+    deadlines: dict[str, float] = {}
+    wake_at: float | None = None
+
+    @property
+    def has_rank_zero(self) -> bool:
+        return self.seat is not None and self.seat.round_id is not None and self.view.rank_of(self.seat.offer) == 0
+
+
+def step(rules: NodeRules, state: NodeState, event: io.NodeEvent, now: Now) -> tuple[NodeState, list[io.NodeAction]]:
+    turn = _Turn(rules, copy.copy(state), now)
+    turn.learn(event)
+    turn.act()
+    turn.state.deadlines, turn.state.wake_at = turn.timers.deadlines, turn.timers.wake_at
+    return turn.state, turn.actions
+
+
+class _Turn:
+    """The working copy of the state during one step."""
+
+    def __init__(self, rules: NodeRules, state: NodeState, now: Now) -> None:
+        self.rules, self.state, self.now = rules, state, now
+        self.timers = Timers(state.deadlines, now)
+        self.actions: list[io.NodeAction] = []
+
+    def learn(self, event: io.NodeEvent) -> None:
+        state = self.state
+        match event:
+            case View():
+                state.view, state.outage, state.counters = event, None, state.counters.after(event)
+                if self.rules.node_id in event.dropped:
+                    self._post(state.status)
+            case Outage():
+                state.outage = event
+            case io.Prepared(failure):
+                state.preparing = Progress.DUE if failure else Progress.DONE
+                if failure and state.writing is Writing.NOT_BEGUN:
+                    self._post(NodeStatus(Stage.UNFIT, failure=failure))
+            case io.Offered(offer):
+                state.seat, state.is_offering = Seat(offer), False
+                if state.writing is Writing.NOT_BEGUN:
+                    self._post(NodeStatus(Stage.READY, offer, state.failure, state.stacks))
+                state.failure, state.stacks = None, ()
+            case io.WorkersEnded(failure) if state.workers is Workers.RUNNING:
+                self._post(NodeStatus(Stage.FAILED if failure else Stage.DONE, state.status.offer, failure))
+            case io.WorkersStopped(failure, stacks, halted):
+                state.workers = Workers.HALTED if halted else Workers.NONE
+                if state.seat and state.seat.round_id:
+                    state.failure, state.stacks = failure, stacks
+            case io.Flushed():
+                state.flushing = Progress.DONE
+            case io.Converted():
+                state.writing = Writing.ASKING
+                self._post(NodeStatus(Stage.STORING, state.status.offer))
+            case io.Stored():
+                state.writing = Writing.STORED
+                self._post(NodeStatus(Stage.STORED, state.status.offer))
+            case io.StoreFailed(why):
+                state.writing, state.store_trouble = Writing.PAUSED, why
+                state.store_failures += 1
+            case io.Looked(is_stored):
+                state.looking = Progress.DONE
+                if is_stored and state.writing not in (Writing.STORING, Writing.STORED):
+                    self._leave(io.Exit("over"))
+            case io.Claimed(is_first):
+                state.claiming = Progress.DUE if is_first is None else Progress.DONE
+                if state.giving_up and is_first and not state.counters.round:
+                    self._convert(Failure("timeout", state.giving_up, self.now.wall, recoverable=True))
+            case io.Evicted():
+                state.is_evicted = True
+            case io.Interrupted():
+                self._abandon(io.Exit("interrupted"))
+            case io.Crashed():
+                self._abandon(io.Exit("left"))
+
+    def act(self) -> None:
+        state = self.state
+        if state.is_evicted and not self._is_nearly_over():
+            self._leave(io.Exit("evicted"), flush=True)
+        if state.exit is None and state.writing is not Writing.NOT_BEGUN:
+            self._write()
+        if state.exit is None and state.writing is Writing.NOT_BEGUN:
+            self._mind_outage()
+            if state.giving_up:
+                self._give_up()
+            elif state.view.phase.is_ending:
+                self._end()
+            else:
+                self._work()
+        if state.exit is None:
+            self._knock()
+            self._remind()
+        elif self._has_wound_down(self.rules.grace if state.exit.kind == "evicted" else RESTART_GRACE):
+            self.actions.append(state.exit)
+
+    def _work(self) -> None:
+        state, view = self.state, self.state.view
+        self._look_out()
+        if state.preparing is not Progress.DONE:
+            is_due = state.preparing is Progress.DUE and self.timers.is_due("unfit", PREPARE_INTERVAL)
+            if state.preparing is Progress.NOT_BEGUN or is_due:
+                state.preparing = Progress.UNDER_WAY
+                self.actions.append(io.Prepare())
+        elif state.is_offering or state.workers is Workers.STOPPING:
+            return
+        elif state.seat is None or state.seat.is_spent(view):
+            if state.workers is Workers.RUNNING:
+                is_hung = view.cause is not None and view.cause.kind == "hang"
+                self._stop_workers(io.HaltWorkers() if is_hung else io.StopWorkers(RESTART_GRACE))
+            else:
+                state.is_offering = True
+                self.actions.append(io.MakeOffer())
+        elif state.seat.is_invited(view):
+            if state.workers is Workers.HALTED:
+                return self._stop_workers(io.StopWorkers(RESTART_GRACE))
+            state.seat, state.workers = Seat(state.seat.offer, view.round_id), Workers.RUNNING
+            self.actions.append(io.StartWorkers(view, state.seat.offer))
+            self._post(NodeStatus(Stage.RUNNING, state.seat.offer))
+            self._look_out()
+
+    def _end(self) -> None:
+        state, view = self.state, self.state.view
+        self._look_out()
+        if view.cause and state.flushing is Progress.NOT_BEGUN:
+            state.flushing = Progress.DUE
+        if not self._has_wound_down(RESTART_GRACE):
+            return
+        if view.phase is Phase.CLOSED:
+            self._leave(io.Exit("failed" if view.cause else "succeeded", view.cause))
+        elif view.writer == self.rules.node_id:
+            self._convert(view.cause)
+
+    def _convert(self, verdict: Failure | None) -> None:
+        if self.state.exit is None:
+            self.state.writing, self.state.verdict = Writing.CONVERTING, verdict
+            self.actions.append(io.Convert(verdict))
+
+    def _write(self) -> None:
+        state, view = self.state, self.state.view
+        if state.writing is Writing.STORED:
+            if view.phase is Phase.CLOSED or self.timers.has_lasted("closing", self.rules.close_timeout):
+                self._leave(io.Exit("failed" if state.verdict else "succeeded", state.verdict))
+        elif state.writing is Writing.STORING:
+            return  # It cannot be taken back, and the leader starts no round meanwhile.
+        elif not state.giving_up and view.phase is Phase.CLOSED:
+            self._leave(io.Exit("over"))
+        elif not state.giving_up and not (view.phase.is_ending and view.writer == self.rules.node_id):
+            self._leave(io.Exit("left", why="this node was replaced before it could store the job's result"))
+        elif state.store_failures > len(STORE_PAUSES):
+            self._leave(io.Exit("left", why=f"cannot store the job's result: {state.store_trouble}"), flush=True)
+        elif not state.giving_up and (why := self._hopeless_outage()):
+            self._leave(io.Exit("left", why=why))
+        elif self._may_store():
+            state.writing = Writing.STORING
+            self.actions.append(io.Store())
+
+    def _may_store(self) -> bool:
+        state = self.state
+        if state.writing is Writing.PAUSED:
+            return self.timers.is_due("pause", STORE_PAUSES[state.store_failures - 1])
+        return state.writing is Writing.ASKING and (bool(state.giving_up) or state.view.phase is Phase.STORING)
+
+    def _look_out(self) -> None:
+        """Covers what the rendezvous cannot tell: after the end it is gone, and before the start it may never be."""
+        state = self.state
+        is_adrift = self._outage() is not None or state.view.phase is Phase.GATHERING
+        is_due = is_adrift and state.looking is Progress.DONE and self.timers.is_due("look", LOOK_INTERVAL)
+        if state.looking is Progress.NOT_BEGUN or is_due:
+            state.looking = Progress.UNDER_WAY
+            self.actions.append(io.Look())
+        is_due = state.claiming is Progress.DUE and self.timers.is_due("claim", LOOK_INTERVAL)
+        if (state.claiming is Progress.NOT_BEGUN and state.has_rank_zero) or is_due:
+            state.claiming = Progress.UNDER_WAY
+            self.actions.append(io.Claim())
+
+    def _mind_outage(self) -> None:
+        state = self.state
+        trains_on = self.rules.outage_spares_workers and self._is_working()
+        why = None if state.giving_up or state.view.phase is Phase.CLOSED else self._hopeless_outage()
+        if why and not trains_on:
+            state.giving_up, state.looking = why, Progress.NOT_BEGUN
+
+    def _outage(self) -> Outage | None:
+        is_dropped = self.rules.node_id in self.state.view.dropped
+        return self.state.outage or (Outage("the job's leader cannot reach this node") if is_dropped else None)
+
+    def _hopeless_outage(self) -> str | None:
+        outage, limit = self._outage(), self.rules.join_timeout
+        if outage and outage.hopeless:
+            return outage.why
+        if outage and self.timers.has_lasted("outage", limit):
+            return f"Gave up after join_timeout={limit:g} s: {outage.why}"
+        return None
+
+    def _give_up(self) -> None:
+        """Cut off from a job that has run, this node may be the only one in trouble. Otherwise one node says why."""
+        state = self.state
+        is_late = self.timers.has_lasted("giving up", LOOK_TIMEOUT)
+        if state.looking is Progress.NOT_BEGUN:
+            state.looking = Progress.UNDER_WAY
+            self.actions.append(io.Look())
+        elif Progress.UNDER_WAY in (state.looking, state.claiming) and not is_late:
+            return
+        elif state.claiming is Progress.NOT_BEGUN and not state.counters.round and not is_late:
+            state.claiming = Progress.UNDER_WAY
+            self.actions.append(io.Claim())
+        else:
+            self._leave(io.Exit("left", why=state.giving_up))
+
+    def _is_nearly_over(self) -> bool:
+        """An evicted node that left now would throw away a result that is stored, or about to be."""
+        state = self.state
+        is_stored = state.view.phase is Phase.CLOSED or state.writing in (Writing.STORING, Writing.STORED)
+        return is_stored and not self.timers.has_lasted("eviction", self.rules.grace)
+
+    def _leave(self, ending: io.Exit, flush: bool = False) -> None:
+        """The others hear first, so that they need not wait out this node's grace period."""
+        state = self.state
+        if state.exit is None:
+            state.exit = ending
+            self.actions.append(io.Leave())
+            if flush and state.flushing is Progress.NOT_BEGUN:
+                state.flushing = Progress.DUE
+
+    def _abandon(self, ending: io.Exit) -> None:
+        """Waits for nothing more. Whatever is left is killed as the agent closes."""
+        if self.state.exit is None or ending.kind == "interrupted":
+            self._leave(ending)
+            self.state.exit = ending
+        self.state.workers, self.state.flushing = Workers.NONE, Progress.DONE
+
+    def _has_wound_down(self, grace: float) -> bool:
+        """Stops the workers, and then makes any flush that is owed."""
+        state = self.state
+        if state.workers in (Workers.RUNNING, Workers.HALTED):
+            self._stop_workers(io.StopWorkers(grace))
+        elif state.workers is Workers.NONE and state.flushing is Progress.DUE:
+            state.flushing = Progress.UNDER_WAY
+            self.actions.append(io.Flush())
+        return state.workers is Workers.NONE and state.flushing is not Progress.UNDER_WAY
+
+    def _stop_workers(self, action: io.StopWorkers | io.HaltWorkers) -> None:
+        self.state.workers = Workers.STOPPING
+        self.actions.append(action)
+
+    def _post(self, status: NodeStatus) -> None:
+        if self.state.exit is None:
+            self.state.status = status
+            self.actions.append(io.Post(status, self.state.counters))
+
+    def _knock(self) -> None:
+        """The leader forgets a report from a node that it cannot reach, and the link may be back by now."""
+        if self.rules.node_id in self.state.view.dropped and self.timers.has_lasted("dropped", KNOCK_INTERVAL):
+            self.timers.restart("dropped", KNOCK_INTERVAL)
+            self._post(self.state.status)
+
+    def _is_working(self) -> bool:
+        return self.state.workers is Workers.RUNNING and self.state.status.stage is not Stage.DONE
+
+    def _remind(self) -> None:
+        why = self._waiting_for()
+        patience = SLOW_START if why == _PREPARING else FIRST_REMINDER  # Most waits are over by then.
+        if why and self.timers.has_lasted(f"waiting: {why}", patience):
+            self.timers.restart(f"waiting: {why}", REMINDER_INTERVAL)
+            self.actions.append(io.SayWaiting(why))
+
+    def _waiting_for(self) -> str:
+        state, view = self.state, self.state.view
+        if state.writing is not Writing.NOT_BEGUN and state.writing is not Writing.ASKING:
+            return "this node is storing the job's result"
+        if outage := self._outage():
+            return outage.why
+        if state.preparing is Progress.UNDER_WAY and not view.phase.is_ending:
+            return _PREPARING
+        if view.phase is Phase.RUNNING and not self._is_working():
+            is_spare = state.workers is not Workers.RUNNING
+            return "standing by for a place in the job" if is_spare else "other nodes are still working"
+        if view.phase is Phase.STOPPING:
+            return "the last round's workers are being stopped"
+        if view.phase.is_ending and view.writer != self.rules.node_id:
+            return "another node is storing the job's result"
+        return ""

@@ -1,0 +1,141 @@
+"""What a node's rules are told, and what they ask for. The agent and the simulator both speak this."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from .messages import Failure, JobCounters, Message, NodeStatus, Offer, Outage, Stack, View
+
+ExitKind = Literal["succeeded", "failed", "over", "evicted", "interrupted", "left"]
+"""The first three mean that the job's result is stored. With "over", this node does not know what it is."""
+
+
+class Prepare(Message, frozen=True):
+    """Get the work and the start method ready."""
+
+
+class Prepared(Message, frozen=True):
+    failure: Failure | None = None
+
+
+class MakeOffer(Message, frozen=True):
+    """Give up the last round's store, and take stock of the checkpoints."""
+
+
+class Offered(Message, frozen=True):
+    offer: Offer
+
+
+class StartWorkers(Message, frozen=True):
+    view: View
+    offer: Offer
+
+
+class WorkersEnded(Message, frozen=True):
+    """All have finished, or one has failed. It comes again if a likelier cause turns up."""
+
+    failure: Failure | None = None
+
+
+class StopWorkers(Message, frozen=True):
+    grace: float
+
+
+class HaltWorkers(Message, frozen=True):
+    """Take their stacks, and leave them standing."""
+
+
+class WorkersStopped(Message, frozen=True):
+    failure: Failure | None = None
+    stacks: tuple[Stack, ...] = ()
+    halted: bool = False
+
+
+class Flush(Message, frozen=True):
+    """Send the newest checkpoint to the blob store."""
+
+
+class Flushed(Message, frozen=True):
+    pass
+
+
+class Convert(Message, frozen=True):
+    """Have the sink make the job's outputs, or its error, ready to store."""
+
+    failure: Failure | None
+
+
+class Converted(Message, frozen=True):
+    pass
+
+
+class Store(Message, frozen=True):
+    pass
+
+
+class Stored(Message, frozen=True):
+    pass
+
+
+class StoreFailed(Message, frozen=True):
+    why: str
+
+
+class Look(Message, frozen=True):
+    """Ask the sink whether the job's result is stored."""
+
+
+class Looked(Message, frozen=True):
+    is_stored: bool
+
+
+class Claim(Message, frozen=True):
+    """Mark the job as started, in the sink."""
+
+
+class Claimed(Message, frozen=True):
+    is_first: bool | None
+    """None if the sink could not be reached."""
+
+
+class Post(Message, frozen=True):
+    status: NodeStatus
+    counters: JobCounters
+
+
+class SayWaiting(Message, frozen=True):
+    why: str
+
+
+class Leave(Message, frozen=True):
+    """Tell the job that this node is gone."""
+
+
+class Exit(Message, frozen=True):
+    kind: ExitKind
+    failure: Failure | None = None
+    why: str = ""
+
+
+class Tick(Message, frozen=True):
+    """Only time has passed."""
+
+
+class Evicted(Message, frozen=True):
+    """SIGTERM."""
+
+
+class Interrupted(Message, frozen=True):
+    """SIGINT."""
+
+
+class Crashed(Message, frozen=True):
+    """A thread or a task of the agent has died."""
+
+
+_Answer = Prepared | Offered | WorkersStopped | Flushed | Converted | Stored | StoreFailed | Looked | Claimed
+NodeEvent = View | Outage | WorkersEnded | Tick | Evicted | Interrupted | Crashed | _Answer
+
+SlowAction = Prepare | MakeOffer | StopWorkers | HaltWorkers | Flush | Convert | Store | Look | Claim
+"""Each is answered by one event."""
+NodeAction = SlowAction | StartWorkers | Post | SayWaiting | Leave | Exit

@@ -1,0 +1,62 @@
+"""The leader's and the nodes' rules under thousands of schedules of faults. `make chaos` runs 100,000."""
+
+import inspect
+import types
+from collections import Counter
+
+import pytest
+from simulator import simulate
+
+from flytekitplugins_elastic.engine.protocol import leader, node
+
+SCHEDULES = 2000
+
+
+def test_the_promises_hold():
+    jobs = [simulate(seed) for seed in range(SCHEDULES)]
+    # Or the schedules would have become too mild to show anything.
+    assert set(Counter(job.ending for job in jobs)) == {"outputs", "exception", "hang", "timeout", "no pod is left"}
+
+
+def test_a_seed_replays_its_schedule(capsys):
+    stories = [(simulate(278, verbose=True), capsys.readouterr().out)[1] for _ in range(2)]
+    assert stories[0] == stories[1]
+    assert "meets the fault" in stories[0]
+
+
+def with_bug(module, right, wrong):
+    source = inspect.getsource(module)
+    assert source.count(right) == 1
+    broken = types.ModuleType(module.__name__)
+    broken.__package__ = module.__package__
+    exec(source.replace(right, wrong), vars(broken))
+    return {module.__name__.rpartition(".")[2]: broken}
+
+
+@pytest.mark.parametrize(
+    ("module", "right", "wrong", "complaint"),
+    [
+        (
+            node,
+            "        if view.phase is Phase.CLOSED:\n",
+            "        if view.phase in (Phase.STORING, Phase.CLOSED):\n",
+            "exits with 0 before the result is stored",
+        ),
+        (
+            leader,
+            "self.view.phase in (Phase.RUNNING, Phase.STOPPING)",
+            "self.view.phase is Phase.RUNNING",
+            "a restart was spent on no failure|the job failed with restarts left",
+        ),
+        (leader, "cause = first_cause([cause, *self._failures()])", "cause = self._failures()[0]", "is a symptom"),
+        (node, "            self._knock()\n", "", "a job that could go on"),
+        (node, 'io.Exit("evicted"), flush=True', 'io.Exit("evicted")', "takes its checkpoint with it"),
+        (node, "            self._remind()\n", "", "a long wait says nothing"),
+    ],
+    ids=["early exit", "a loss is charged", "wrong blame", "no second knock", "no flush", "silence"],
+)
+def test_a_planted_bug_is_caught(module, right, wrong, complaint):
+    rules = with_bug(module, right, wrong)
+    with pytest.raises(AssertionError, match=f"(?s)({complaint}).*make simulate SEED=\\d+"):
+        for seed in range(SCHEDULES):
+            simulate(seed, **rules)

@@ -1,0 +1,122 @@
+"""The promises, checked against what really happened in the simulated job."""
+
+import math
+
+from flytekitplugins_elastic.engine.protocol import node_io as io
+from flytekitplugins_elastic.engine.protocol.messages import Failure, Phase, Stage, View
+
+from .rendezvous import C10dMembership
+
+LONG_WAIT = 20
+WORKER_FAULTS = {"worker_raises", "worker_hangs"}
+
+
+class Checks:
+    def __init__(self, job):
+        self._job = job
+        self.faults, self.failed_rounds, self.ambushes = [], set(), []
+        self.trouble = 0
+        """The summed length of the faults that pass."""
+        self._members, self._resumed_at, self._unexplained_since, self._flushed = {}, {}, {}, set()
+        self._stored_at = None
+
+    def stepped(self, pod, event, actions):
+        if isinstance(event, View):
+            self._check_view(event)
+        elif isinstance(event, io.Flushed):
+            self._flushed.add(pod)
+        self._check_waiting(pod, actions)
+        for action in actions:
+            if isinstance(action, io.StartWorkers | io.MakeOffer):
+                assert not (pod.workers and pod.workers.is_running), "the last round's workers still run"
+            elif isinstance(action, io.Exit):
+                self._check_exit(pod, event, action)
+            for ambush in self.ambushes:
+                ambush[1] -= isinstance(action, ambush[0])
+                if ambush[1] == 0:
+                    ambush[1] = -1
+                    ambush[2](pod)
+
+    def resumes(self, pod, view, step):
+        """Every rank loads the same step, and none of the round's nodes has a newer one."""
+        if view.round_id not in self._resumed_at:
+            members = [self._job.pods_by_id[member.node.id] for member in view.members]
+            held = [m.memory.newest_step for m in members if m.is_alive and m.state.view.round <= view.round]
+            assert (step or 0) >= max(held), "a round resumes from an old step"
+        assert self._resumed_at.setdefault(view.round_id, step) == step, "ranks resume from different steps"
+
+    def stores(self, pod, result, began):
+        job = self._job
+        # A writer that is out of touch in the middle of its upload is a stated limit.
+        assert not job.results or self._stored_at > began or "take_a_store_away" in self.faults, "a second result"
+        assert not job.results or set(self.faults) - WORKER_FAULTS, "two writers"
+        self._stored_at = job.clock.now
+        if not isinstance(result, Failure):
+            states = [worker.state for worker in result.workers.values()]
+            assert result.workers[0].pod is pod, "the outputs are not rank 0's"
+            assert states == ["done"] * len(result.view.members), "outputs of a round that did not finish"
+        elif result.kind == "timeout" or result.message == "bad input":
+            assert not self._must_go_on() or job.results, f"a job that could go on ended: {result.message}"
+        else:
+            assert len(self.failed_rounds) > job.leader_rules.max_restarts, "the job failed with restarts left"
+            assert pod in self._flushed, "the error is stored before the last checkpoint"
+            self._check_cause(result)
+
+    def ended(self, pod, status):
+        assert status or self._job.results, "a pod exits with 0 before the result is stored"
+
+    def finished(self):
+        job = self._job
+        assert job.is_over, f"pods wait without end: {[pod.node.id for pod in job.pods.values() if pod.is_alive]}"
+        assert job.results or not self._must_go_on(), "a job that could go on has no result"
+        if set(self.faults) <= WORKER_FAULTS and job.ending == "outputs" and job.leader_rules.last_call:
+            # But for a round that was being stopped anyway, to admit a node.
+            spared = len(job.rounds) - 1 - len(self.failed_rounds)
+            spent = job.results[0].view.restarts
+            assert spent == len(self.failed_rounds) or spared or job.replicas > 1, "a failure was not counted"
+
+    def _check_view(self, view):
+        rules = self._job.leader_rules
+        assert view.restarts <= min(len(self.failed_rounds), rules.max_restarts), "a restart was spent on no failure"
+        if view.phase is Phase.RUNNING:
+            numbers = [member.node.number for member in view.members]
+            assert self._members.setdefault(view.round_id, view.members) == view.members, "two memberships in a round"
+            assert rules.min_nodes <= len(numbers) <= rules.max_nodes
+            assert numbers == sorted(numbers), "ranks do not follow the pods' numbers"
+
+    def _check_cause(self, error):
+        assert not error.symptom, "the error is a symptom"
+        if error.kind == "hang" and set(self.faults) <= WORKER_FAULTS:
+            stuck = {w.pod.node.name for r in self._job.rounds.values() for w in r.workers.values() if w.is_stuck}
+            assert error.host in stuck, "the error blames a rank that only waited"
+
+    def _check_exit(self, pod, event, ending):
+        if isinstance(event, io.Crashed) or (ending.kind == "left" and "crash_a_thread" in self.faults):
+            return  # The agent has said why, and kills the workers as it closes.
+        assert not (pod.workers and pod.workers.is_running) or "crash_a_thread" in self.faults, "a worker is left"
+        assert ending.kind != "left" or ending.why, "a pod leaves without saying why"
+        if ending.kind == "evicted" and "crash_a_thread" not in self.faults:
+            assert pod in self._flushed, "an evicted pod takes its checkpoint with it"
+
+    def _check_waiting(self, pod, actions):
+        """A wait begins with a pod's life, and with the end of its workers."""
+        now, state = self._job.clock.now, pod.state
+        since = self._unexplained_since.setdefault(pod, pod.began)
+        assert now - since < LONG_WAIT or "stall" in self.faults, "a long wait says nothing"
+        if any(isinstance(action, io.StopWorkers) for action in actions):
+            self._unexplained_since[pod] = now
+        is_said = (
+            state.view.notice or state.status.stage is Stage.UNFIT or state.exit or state.flushing.name == "UNDER_WAY"
+        )
+        if is_said or any(isinstance(action, io.SayWaiting | io.StartWorkers) for action in actions):
+            self._unexplained_since[pod] = math.inf
+
+    def _must_go_on(self):
+        """Whether the minimum was there, but for short spells. Under c10d that has to include worker-0."""
+        job = self._job
+        left = set(range(job.replicas)) - job.gone_for_good
+        has_store = 0 in left or job.membership is not C10dMembership
+        is_fit = "spoil_the_inputs" not in self.faults or job.leader_rules.max_nodes > self.faults.count(
+            "spoil_the_inputs"
+        )
+        return len(left) >= job.leader_rules.min_nodes and has_store and is_fit and self.trouble < 130

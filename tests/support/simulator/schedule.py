@@ -1,0 +1,129 @@
+"""What happens to a job, and when."""
+
+import random
+
+from flytekitplugins_elastic.engine.protocol import leader, node
+from flytekitplugins_elastic.engine.protocol import node_io as io
+
+from .job import Job
+
+HORIZON = 8000
+
+
+def simulate(seed, verbose=False, node=node, leader=leader):
+    """Raises an `AssertionError` if a promise is broken."""
+    try:
+        job = Job(chance := random.Random(seed), node, leader, verbose)
+        for number in range(job.replicas):
+            job.schedule_pod(number, chance.choice((0, 0, 1, 40)) * chance.random())
+        kinds = chance.sample(FAULTS, chance.choice((1, 2, 3, len(FAULTS))))
+        for _ in range(chance.choice((0, 1, 2, 3, 5))):
+            _plan(job, [chance.choice(kinds) for _ in range(chance.choice((1, 1, 2)))])
+        job.clock.run(until=lambda: job.is_over or job.clock.now > HORIZON)
+        job.checks.finished()
+    except Exception as error:
+        raise AssertionError(f"{error!r}\nTo replay it: make simulate SEED={seed}") from error
+    return job
+
+
+def _plan(job, faults):
+    """Some strike at any time, and some just as a node acts, where races are."""
+    chance = job.chance
+
+    def strike(pod=None):
+        for fault in faults:
+            target = pod if pod and chance.random() < 0.5 else None
+            job.clock.after(chance.choice((0, 0.01, 0.3, 3)) * chance.random(), _strike, job, fault, target)
+
+    if chance.random() < 0.5:
+        job.clock.after(chance.uniform(0, 20 + 4 * job.steps), strike)
+    else:
+        moments = io.Prepare, io.StartWorkers, io.StopWorkers, io.MakeOffer, io.Convert, io.Store, io.Flush, io.Leave
+        job.checks.ambushes.append([chance.choice(moments), chance.randint(1, 3), strike])
+
+
+def _strike(job, fault, pod):
+    if living := [each for each in job.pods.values() if each.is_alive]:
+        pod = pod if pod and pod.is_alive else job.chance.choice(living)
+        job.trace(pod, "meets the fault", fault.__name__)
+        job.checks.faults.append(fault.__name__)
+        fault(job, pod)
+
+
+def _for_a_while(job, change):
+    seconds = job.chance.choice((0.5, 3, 9, 12, 12, 45, 45, 250))
+    job.checks.trouble += seconds
+    job.trace("it lasts", seconds)
+    change(1)
+    job.clock.after(seconds, change, -1)
+
+
+def _maybe_for_good(job, pod):
+    if job.chance.random() < 0.4:
+        job.gone_for_good.add(pod.number)
+
+
+def worker_raises(job, pod):
+    if pod.workers and pod.workers.fail(f"the real cause on {pod.node.id}"):
+        job.checks.failed_rounds.add(pod.workers.round.view.round_id)
+
+
+def worker_hangs(job, pod):
+    if pod.workers and pod.workers.hang():
+        job.checks.failed_rounds.add(pod.workers.round.view.round_id)
+
+
+def kill(job, pod):
+    _maybe_for_good(job, pod)
+    pod.end(137)
+
+
+def power_off(job, pod):
+    _maybe_for_good(job, pod)
+    pod.end(137, vanishes=True)
+
+
+def evict(job, pod):
+    _maybe_for_good(job, pod)
+    pod.tell(io.Evicted())
+    job.clock.after(30, pod.end, 137)
+
+
+def crash_a_thread(job, pod):
+    pod.tell(io.Crashed())
+
+
+def stall(job, pod):
+    _for_a_while(job, pod.freeze)
+
+
+def silence(job, pod):
+    _for_a_while(job, lambda by: job.network.cut([(pod.number, None), (None, pod.number)], by))
+
+
+def cut_one_way(job, pod):
+    other = job.chance.choice([None, "etcd", *range(job.replicas)])
+    link = job.chance.choice([(pod.number, other), (other, pod.number)])
+    job.trace("the link", link)
+    _for_a_while(job, lambda by: job.network.cut([link], by))
+
+
+def take_a_store_away(job, _):
+    place = job.chance.choice(("etcd", "sink"))
+    job.trace("the store", place)
+    _for_a_while(job, lambda by: job.network.cut([(place, None), (None, place)], by))
+
+
+def fill_the_sink(job, _):
+    _for_a_while(job, lambda by: setattr(job, "is_sink_full", job.is_sink_full + by))
+
+
+def spoil_the_inputs(job, pod):
+    _for_a_while(job, lambda by: job.unfit.update({pod.number: by}))
+    pod.end(137)
+
+
+FAULTS = [
+    *(worker_raises, worker_hangs, kill, power_off, evict, crash_a_thread, stall, silence, cut_one_way),
+    *(take_a_store_away, fill_the_sink, spoil_the_inputs),
+]
