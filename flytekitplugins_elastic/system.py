@@ -47,18 +47,19 @@ def map_file(fd: int, size: int, offset: int = 0) -> mmap.mmap:
     return memory
 
 
-def move_heap_to_huge_pages(should_stop: Callable[[], bool]) -> None:
-    """A fork then copies one entry of the page table for each 512, and its exit frees as few."""
+def move_heap_to_huge_pages(should_stop: Callable[[], bool]) -> bool:
+    """Tells whether it finished. A fork then copies one page table entry for each 512, and its exit frees as few."""
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for span, permissions, _, _, _, *name in map(bytes.split, maps.readlines()):
             if permissions == b"rw-p" and name in ([], [b"[heap]"]):
                 start, end = (int(address, 16) for address in span.split(b"-"))
                 for piece in range(start + -start % _HUGE_PAGE, end - _HUGE_PAGE + 1, _COLLAPSE_STEP):
                     if should_stop():
-                        return
+                        return False
                     # Before Linux 6.1, or with no huge page to be had, this fails and does no harm.
                     size = min(_COLLAPSE_STEP, end - piece)
                     _libc.madvise(ctypes.c_void_p(piece), ctypes.c_size_t(size), _MADV_COLLAPSE)
+    return True
 
 
 def memory_at(address: int, size: int) -> memoryview:

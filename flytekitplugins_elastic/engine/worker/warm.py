@@ -13,7 +13,6 @@ import select
 import signal
 import socket
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -30,14 +29,15 @@ _PER_WORKER_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WO
 class Readiness(msgspec.Struct, frozen=True):
     variables_read: list[str] = []
     """While these keep their values, the process can serve later calls."""
+    variables_set: dict[str, str] = {}
+    """The caller gets the same values when it imports the same libraries."""
     problem: str = ""
 
 
 def main() -> NoReturn:
     gc.disable()  # Imports make little garbage, and collecting it takes a fifth of their time.
     control, caller_pid = socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])
-    with _moving_to_huge_pages():
-        readiness = _import_all(required=sys.argv[4].split(), preload=sys.argv[5:])
+    readiness = _import_all(required=sys.argv[4].split(), preload=sys.argv[5:])
     try:
         readiness = msgspec.structs.replace(readiness, problem=shorten(readiness.problem, MAX_MESSAGE))
         control.sendall(msgspec.json.encode(readiness) + b"\n")
@@ -52,8 +52,11 @@ def _serve(control: socket.socket, caller_pid: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     poller = select.poll()
     poller.register(control, select.POLLIN)
+    has_forked = has_huge_pages = False
     while os.getppid() == caller_pid:
-        if not poller.poll(1000):
+        if not poller.poll(500):
+            if has_forked and not has_huge_pages:  # It takes most of a second, so it waits until no worker does.
+                has_huge_pages = move_heap_to_huge_pages(should_stop=lambda: bool(poller.poll(0)))
             continue
         request, fds, _, _ = socket.recv_fds(control, 1, 32)
         if not request:
@@ -61,29 +64,14 @@ def _serve(control: socket.socket, caller_pid: int) -> None:
         if os.fork() == 0:
             control.close()
             supervisor.run(fds)
+        has_forked = True
         for fd in fds:
             os.close(fd)
 
 
-@contextmanager
-def _moving_to_huge_pages() -> Iterator[None]:
-    """Beside the imports, and never after them: the first workers are waiting by then."""
-    is_over = threading.Event()
-
-    def keep_moving() -> None:
-        while not is_over.wait(0.1):
-            move_heap_to_huge_pages(is_over.is_set)
-
-    (thread := threading.Thread(target=keep_moving, daemon=True)).start()
-    try:
-        yield
-    finally:
-        is_over.set()
-        thread.join()
-
-
 def _import_all(required: list[str], preload: list[str]) -> Readiness:
     variables: set[str] = set()
+    before = dict(os.environ)
     for name in (*required, *preload):
         label = f"preload={name!r}" if name in preload else name
         try:
@@ -98,7 +86,7 @@ def _import_all(required: list[str], preload: list[str]) -> Readiness:
             return Readiness(
                 problem=f"{label} starts CUDA at import, which forked workers then cannot use: take it out."
             )
-    return Readiness(sorted(variables))
+    return Readiness(sorted(variables), {k: v for k, v in os.environ.items() if before.get(k) != v})
 
 
 def _has_touched_cuda() -> bool:
