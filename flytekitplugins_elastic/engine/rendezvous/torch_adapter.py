@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import socket
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,6 +29,8 @@ from .membership import Listener, Membership
 POLL_INTERVAL = 0.1
 GROUP_TIMEOUT = 30.0
 """A group that has no round by then has lost a node, and is formed again."""
+_NO_WORKER_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+"""Without it, torch's dynamic handler makes a store for the workers once, and a node that joins later hangs on it."""
 
 
 class TorchAdapter(Membership):
@@ -39,6 +42,8 @@ class TorchAdapter(Membership):
         self._view = View()
         self._group_is_over = self._wants_new_group = False
         self._news = asyncio.Event()
+        self._set_variable = _NO_WORKER_STORE not in os.environ
+        os.environ.setdefault(_NO_WORKER_STORE, "1")
         self._forming = start_task("torch adapter", self._keep_forming())
 
     @property
@@ -47,6 +52,8 @@ class TorchAdapter(Membership):
 
     async def leave(self) -> None:
         self._forming.cancel()
+        if self._set_variable:
+            os.environ.pop(_NO_WORKER_STORE, None)
         if self._group:
             await self._group.leave()
         if self._handler and self._job_is_over:
