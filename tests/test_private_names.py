@@ -1,17 +1,23 @@
 """Fails when a private name of flytekit, torch or Python that the plugin leans on changes."""
 
 import atexit
+import contextvars
+import os
+import tempfile
 import threading
 
 import torch
 import torch.distributed as dist
 from flytekit import FlyteDirectory, FlyteFile, task
-from flytekit.bin.entrypoint import setup_execution
+from flytekit.bin.entrypoint import _dispatch_execute, setup_execution
+from flytekit.core.checkpointer import SyncCheckpoint
+from flytekit.core.context_manager import FlyteContextManager
 from flytekit.core.node import Node
 
 from flytekitplugins_elastic import Elastic
 from flytekitplugins_elastic.engine.torch_registry import find_creator
 from flytekitplugins_elastic.flyte1 import internals
+from flytekitplugins_elastic.flyte1.entrypoint import Entrypoint
 
 
 def test_the_execution_context(tmp_path, monkeypatch):
@@ -21,6 +27,39 @@ def test_the_execution_context(tmp_path, monkeypatch):
         prefix, tags = internals.stats_scope(ctx.user_space_params)
         assert (prefix.endswith("user_stats"), "api_version" in tags) == (True, True)
         assert internals.execution_metadata(ctx.file_access)["flyte-execution-name"] == "run"
+
+
+def test_the_step_that_stores_a_result(tmp_path):
+    @task
+    def probe() -> int:
+        found.append(Entrypoint.running(probe))
+        return 7
+
+    found, folders = [], []
+    (tmp_path / "inputs.pb").touch()
+    with setup_execution(str(tmp_path / "raw")) as ctx:
+        _dispatch_execute(ctx, lambda: probe, str(tmp_path / "inputs.pb"), str(tmp_path / "outputs"))
+        (entrypoint,) = found
+        assert (entrypoint.output_prefix, entrypoint.is_map_task) == (str(tmp_path / "outputs"), False)
+        os.remove(os.path.join(ctx.execution_state.engine_dir, "outputs.pb"))
+        assert entrypoint.store(entrypoint.dispatch_execute, folders.append) == 0
+    assert os.listdir(folders[0]) == ["outputs.pb"]
+
+
+def test_temporary_folders(tmp_path, monkeypatch):
+    assert all(map(os.path.isdir, internals.folders_made_at_import()))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    internals.remove_temporary_folder(kept := SyncCheckpoint("somewhere"))
+    assert (os.listdir(tmp_path), kept.prev_exists()) == ([], False)
+
+
+def test_a_threads_own_context_stack():
+    def size():
+        internals.begin_context_stack(FlyteContextManager.current_context())
+        return FlyteContextManager.size()
+
+    with FlyteContextManager.with_context(FlyteContextManager.current_context().new_builder()):
+        assert contextvars.copy_context().run(size) == 1 < FlyteContextManager.size()
 
 
 def test_downloaders():

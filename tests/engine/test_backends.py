@@ -1,8 +1,10 @@
 """Handlers from torch's registry, and the variables that a node is started with."""
 
 import os
+import signal
 
-import own_handler  # noqa: F401
+import own_handler
+import programs
 import pytest
 import torch.distributed as dist
 from flytekit import task
@@ -35,6 +37,46 @@ def test_a_users_own_handler_recovers(tmp_path):
 def test_a_users_own_handler_gives_the_first_cause(tmp_path):
     with pytest.raises(WorkerFailedError, match="the real cause"):
         with_own_handler(tmp_path)(failures=2)
+
+
+def test_a_lost_node_spends_no_restart_under_a_users_own_handler(tmp_path):
+    configs = {"folder": str(tmp_path), "keep_alive_interval": 1}
+
+    @task(task_config=Elastic(2, rdzv_backend="shared-file", rdzv_configs=configs))
+    def survive(marker: str) -> list[int]:
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 1 and not os.path.exists(marker):
+            os.mkdir(marker)
+            os.kill(int(os.environ["FLYTE_ELASTIC_AGENT_PID"]), signal.SIGKILL)
+            signal.pause()
+        dist.barrier()
+        return [dist.get_world_size(), int(os.environ["TORCHELASTIC_RESTART_COUNT"])]
+
+    assert survive(marker=str(tmp_path / "killed")) == [2, 0]
+
+
+def test_a_node_that_joins_under_a_users_own_handler_is_admitted(tmp_path):
+    source = f"""
+        import own_handler
+
+        configs = {{"folder": {str(tmp_path)!r}, "last_call_timeout": 1}}
+
+        @task(task_config=Elastic("1:2", rdzv_backend="shared-file", rdzv_configs=configs))
+        def train() -> int:
+            print("training")
+            while os.environ["WORLD_SIZE"] == "1":
+                time.sleep(1000)
+            return 2
+
+        if __name__ == "__main__":
+            print("world size", train())
+    """
+    env = {"PYTHONPATH": os.path.dirname(own_handler.__file__)}
+    with programs.Program(programs.write(tmp_path / "wf.py", source), env=env) as first:
+        line = first.read_until("to add a node, run: ").partition("run: ")[2]
+        first.read_until("training")
+        programs.run("sh", "-c", line, env=env)
+        assert "world size 2" in first.finish()
 
 
 def test_an_unknown_backend_is_named():

@@ -1,4 +1,7 @@
-"""The fault table, on real pods and on both stores. Starting a pod is dear, so a job meets several faults."""
+"""One case on real pods for each row of the fault table. Starting a pod is dear, so a job meets several faults.
+
+The simulator has the permutations of timing, on both stores.
+"""
 
 import contextlib
 import os
@@ -10,13 +13,13 @@ import pytest
 from scripted import ScriptedJob
 from servers import Etcd
 
-C10D_ONLY = pytest.mark.parametrize("backend", ["c10d"], indirect=True)
+ON_ETCD = pytest.mark.parametrize("backend", ["etcd-v3"], indirect=True)
 
 
-@pytest.fixture(params=["c10d", "etcd-v3"])
+@pytest.fixture
 def backend(request, network, tmp_path):
-    if request.param != "etcd-v3":
-        yield {"rdzv_backend": request.param}
+    if (name := getattr(request, "param", "c10d")) != "etcd-v3":
+        yield {"rdzv_backend": name}
         return
     with Etcd(tmp_path, members=3, host=network.address) as etcd:
         yield {"rdzv_backend": "etcd-v3", "rdzv_endpoint": etcd.endpoints}
@@ -34,11 +37,12 @@ def new_job(backend, network, tmp_path):
         yield make
 
 
+@ON_ETCD
 def test_ranks_that_finish_apart_and_an_output_that_is_slow_to_store(new_job):
     # Every time-out is far shorter than the waits, as 10 minutes are longer than the defaults.
     script, job = new_job(2, rdzv={"close_timeout": 1, "keep_alive_interval": 0.5, "keep_alive_max_attempt": 8})
     (script.folder / "hold-output").touch()
-    job.start(2, 10) if job.env["PET_RDZV_BACKEND"] == "etcd-v3" else job.start(0, 10)
+    job.start(2, 10)
     first, second = script.next_round().pods
     assert (first < second, second) == (True, 10)
     script.order(0, "idle")
@@ -58,7 +62,11 @@ def test_ranks_that_finish_apart_and_an_output_that_is_slow_to_store(new_job):
     assert job.stored_files == ["outputs.pb"]
 
 
-@pytest.mark.parametrize(("order", "env"), [("raise", {}), ("raise recoverable", {"_F_DES": "Earliest"})])
+@pytest.mark.parametrize(
+    ("backend", "order", "env"),
+    [("c10d", "raise", {}), ("etcd-v3", "raise recoverable", {"_F_DES": "Earliest"})],
+    indirect=["backend"],
+)
 def test_a_failure_spends_one_restart_until_they_run_out(new_job, order, env):
     script, job = new_job(2, nproc_per_node=2, max_restarts=1, env=env)
     job.start()
@@ -107,6 +115,7 @@ def test_pods_are_killed_evicted_and_replaced(new_job):
     assert script.finish().text == "hello from 3"
 
 
+@ON_ETCD
 def test_a_silent_pod_is_left_behind_and_rejoins(new_job):
     script, job = new_job("1:2")
     job.start()
@@ -136,12 +145,12 @@ def test_too_few_pods_wait_and_then_fail_recoverably(new_job):
     assert "worker-1" in verdict.error.message
 
 
-def test_worker_0_is_late_and_then_comes_back_at_a_new_address(new_job, backend):
+def test_worker_0_is_late_and_then_comes_back_at_a_new_address(new_job):
     script, job = new_job(2, max_restarts=1, rdzv={"read_timeout": 3})
     job.start(1)
     job.pods[1].wait_for_line("waiting: ")
     job.start(0, resolvable=False)
-    if job.network.address != "127.0.0.1" and "rdzv_endpoint" not in backend:  # Only there is its name looked up.
+    if job.network.address != "127.0.0.1":  # Only there is its name looked up.
         job.pods[0].wait_for_line("missing: worker-1")
     job.network.publish("job-worker-0")
     script.next_round()
@@ -165,7 +174,7 @@ def test_worker_0_is_late_and_then_comes_back_at_a_new_address(new_job, backend)
     assert script.finish().text == "hello from 2"
 
 
-@pytest.mark.parametrize("backend", ["etcd-v3"], indirect=True)
+@ON_ETCD
 def test_a_writer_that_was_replaced_stores_nothing(new_job):
     script, job = new_job("1:2")
     (script.folder / "hold-output").touch()
@@ -192,6 +201,7 @@ def test_one_pod_cannot_convert_its_inputs(new_job):
     assert [pod.wait() for pod in job.all_pods] == [0, 0]
 
 
+@ON_ETCD
 def test_a_job_in_which_no_pod_can_start_says_why(new_job):
     script, job = new_job(2)
     for number in range(2):
@@ -202,7 +212,6 @@ def test_a_job_in_which_no_pod_can_start_says_why(new_job):
     assert not verdict.recoverable
 
 
-@C10D_ONLY
 def test_worker_0_never_comes(new_job):
     _, job = new_job(3, rdzv={"join_timeout": 3})
     job.start(1, 2)
@@ -211,7 +220,6 @@ def test_worker_0_never_comes(new_job):
     assert "cannot reach the store at" in verdict.error.message
 
 
-@C10D_ONLY
 def test_a_pod_that_is_cut_off_writes_nothing(new_job):
     script, job = new_job("1:2", rdzv={"join_timeout": 15, "last_call_timeout": 0.5})
     job.start(0)
@@ -224,7 +232,6 @@ def test_a_pod_that_is_cut_off_writes_nothing(new_job):
     assert script.finish().text == "hello from 1"
 
 
-@C10D_ONLY
 def test_strays_and_other_attempts_disturb_nothing(new_job):
     script, job = new_job("1:2", rdzv={"last_call_timeout": 0})
     job.start(0)
@@ -240,7 +247,6 @@ def test_strays_and_other_attempts_disturb_nothing(new_job):
     assert script.finish().text == "hello from 1"
 
 
-@C10D_ONLY
 def test_without_the_operator_it_fails_at_once(new_job):
     _, job = new_job(2)
     job.start(0, env={name: None for name in job.env if name.startswith("PET_")})

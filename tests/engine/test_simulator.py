@@ -42,18 +42,11 @@ def with_bug(module, right, wrong):
             "        if view.phase in (Phase.STORING, Phase.CLOSED):\n",
             "exits with 0 before the result is stored",
         ),
-        (
-            leader,
-            "self.view.phase in (Phase.RUNNING, Phase.STOPPING)",
-            "self.view.phase is Phase.RUNNING",
-            "a restart was spent on no failure|the job failed with restarts left",
-        ),
         (leader, "cause = first_cause([cause, *self._failures()])", "cause = self._failures()[0]", "is a symptom"),
-        (node, "            self._knock()\n", "", "a job that could go on"),
         (node, 'io.Exit("evicted"), flush=True', 'io.Exit("evicted")', "takes its checkpoint with it"),
         (node, "            self._remind()\n", "", "a long wait says nothing"),
     ],
-    ids=["early exit", "a loss is charged", "wrong blame", "no second knock", "no flush", "silence"],
+    ids=["early exit", "wrong blame", "no flush", "silence"],
 )
 def test_a_planted_bug_is_caught(module, right, wrong, complaint):
     rules = with_bug(module, right, wrong)

@@ -1,6 +1,7 @@
 """A training loop that reports what it sees to a folder, and takes its orders from there."""
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -36,6 +37,8 @@ def tell(event, **details):
 def _to_literal(value):
     if "_F_WN" in os.environ:
         tell("storing")
+        if (folder() / "hold-gil").exists():
+            ctypes.PyDLL(None).sleep(int((folder() / "hold-gil").read_text()))
         while (folder() / "hold-output").exists():
             time.sleep(0.02)
     return Literal(scalar=Scalar(primitive=Primitive(string_value=str(value))))
@@ -79,6 +82,8 @@ def train(greeting: Text) -> Text:
             raise ZeroDivisionError("the real cause")
         if order == "raise recoverable":
             raise FlyteRecoverableException("worth another try")
+        if order == "raise at length":
+            raise ValueError(f"first {'x' * 50_000_000} last")
         if order == "return":
             break
         if mode == "train":

@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import shutil
+from pathlib import Path
 
 import flytekit
 import pytest
@@ -109,3 +110,19 @@ def test_it_stays_readable_with_200_nodes_and_500_restarts(browser, tmp_path):
     )
     assert width <= window
     assert height < 1400
+
+
+def test_the_stored_sample_of_the_first_events_file_opens():
+    """Never write this sample again: it stands for what users have stored."""
+    lines = (Path(__file__).parents[1] / "data/events-211a14d.jsonl").read_bytes().splitlines()
+    events = [Event.from_line(line) for line in lines]
+    for line, event in zip(lines, events, strict=True):
+        assert json.loads(line).items() <= json.loads(event.to_line()).items()
+    timeline = Timeline(events, now=0)
+    assert [each.stop and each.stop.stop for each in timeline.rounds] == [
+        Stop("failure"),
+        Stop("lost", ("node-1",)),
+        None,
+    ]
+    assert all(event.text == f"saved step {event.step}" for event in events if event.kind == "checkpoint")
+    assert "<td>node-1 is gone</td>" in render(timeline)
