@@ -27,7 +27,7 @@ simulate: $(VENV)/.dev
 	PYTHONPATH=tests/support python -m simulator $(or $(SEED),0 100000)
 
 chaos: $(VENV)/.dev tools simulate
-	CHAOS_FAULTS=50 pytest -s --timeout 3600 tests/engine/test_chaos.py $(ARGS)
+	CHAOS_FAULTS=125 pytest -s --timeout 7200 tests/engine/test_chaos.py $(ARGS)
 
 examples: $(VENV)/.dev
 	ALL_EXAMPLES=1 pytest tests/test_examples.py $(ARGS)

@@ -2,49 +2,65 @@
 
 import contextlib
 import signal
+import tempfile
 import time
+from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
-from tests.support.servers import unused_port
+import psutil
+
+from tests.support.servers import Minio, unused_port
 
 from .etcd import etcd_endpoints
 from .harness import Job, compare, medians, signal_all, tree
 
 
-def faults(side: str) -> dict[str, float]:
-    launcher = "incumbent" if side == "incumbent" else "ours"
+@contextlib.contextmanager
+def three_pods(side: str) -> Iterator[tuple[Job, Callable[[], psutil.Popen], list[psutil.Popen]]]:
+    """The first of them hosts the store, or leads."""
     with contextlib.ExitStack() as stack:
         env = {"PET_NNODES": "2:3", "PET_RDZV_ENDPOINT": f"127.0.0.1:{unused_port()}"}
-        if side == "ours on etcd":
+        if side == "ours":  # As on a cluster, the nodes share a blob store.
+            minio = stack.enter_context(Minio(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+            env |= minio.flyte_env | {"FLYTE_ELASTIC_SHARED_FOLDER": minio.new_bucket()}
+        elif side == "ours on etcd":
             env |= {"PET_RDZV_BACKEND": "etcd-v3", "PET_RDZV_ENDPOINT": stack.enter_context(etcd_endpoints())}
-        job = stack.enter_context(Job(launcher, {"nnodes": "2:3", "max_restarts": 10}, pause=0.01))
-        first = job.start(**env)
-        while not first.net_connections():  # So that it is the one that hosts the store, or leads.
+        job = stack.enter_context(Job(side.split()[0], {"nnodes": "2:3", "max_restarts": 10}, pause=0.01))
+        pods = [job.start(**env)]
+        while not pods[0].net_connections():
             time.sleep(0.1)
-        job.start(**env)
-        last = job.start(**env)
+        pods += [job.start(**env) for _ in range(2)]
         for rank in range(3):
             job.first_step(rank=rank, size=3)
+        yield job, partial(job.start, **env), pods
 
-        def rejoin():
-            began, agent = time.time(), job.start(**env)
+
+def lose(job: Job, pod: psutil.Popen, number: int) -> float:
+    return job.recovery(partial(signal_all, tree(pod), number), size=2)
+
+
+def faults(side: str) -> dict[str, float]:
+    with three_pods(side) as (job, start, (first, _, last)):
+
+        def rejoin() -> tuple[psutil.Popen, float]:
+            began, agent = time.time(), start()
             resumed = job.first_step(began, size=3)["time"]
             return agent, resumed - max(e["time"] for e in job.events if e.get("size") == 2 and e["time"] < resumed)
 
         (worker,) = (job.worker(rank) for rank in range(3) if job.worker(rank) in tree(last))
         results = {"worker killed on another node": job.recovery(worker.kill, size=3)}
-        results["pod killed"] = job.recovery(partial(signal_all, tree(last), signal.SIGKILL), size=2)
+        results["pod killed"] = lose(job, last, signal.SIGKILL)
         last, results["pod joins: the pause in training"] = rejoin()
-        if launcher == "ours":
-            results["pod gets SIGTERM"] = job.recovery(last.terminate, size=2)
-            last, _ = rejoin()
-            results["pod freezes"] = job.recovery(partial(signal_all, tree(last), signal.SIGSTOP), size=2)
-        if side == "ours on etcd":
-            rejoin()
-            results["the leading pod is killed"] = job.recovery(
-                partial(signal_all, tree(first), signal.SIGKILL), size=2
-            )
-        return results
+        if side == "incumbent":
+            return results
+        results["pod gets SIGTERM"] = job.recovery(last.terminate, size=2)
+        last, _ = rejoin()
+        results["pod freezes"] = lose(job, last, signal.SIGSTOP)
+        rejoin()
+        results["the leading pod is killed"] = lose(job, first, signal.SIGKILL)
+    with three_pods(side) as (job, _, (first, *_)):
+        return results | {"the leading pod freezes": lose(job, first, signal.SIGSTOP)}
 
 
 def main(repeats: int) -> None:

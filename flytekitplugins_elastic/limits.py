@@ -24,7 +24,14 @@ def usable_cpus() -> int:
 
 def free_memory() -> int:
     """Bytes that can still be used before the kernel kills something."""
-    amounts = [psutil.virtual_memory().available]
+    used, limit = memory_use()
+    return limit - used
+
+
+def memory_use() -> tuple[int, int]:
+    """The bytes in use and their limit, for whichever limit is nearest. The page cache does not count."""
+    machine = psutil.virtual_memory()
+    amounts = [(machine.total - machine.available, machine.total)]
     for group in _groups("memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
@@ -32,8 +39,8 @@ def free_memory() -> int:
             words = _words(group / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=True))
             cache = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
-            amounts.append(int(limit[0]) - int(used[0]) + cache)
-    return int(min(amounts))
+            amounts.append((int(used[0]) - cache, int(limit[0])))
+    return min(amounts, key=lambda amount: amount[1] - amount[0])
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -36,9 +36,11 @@ def minio(tmp_path_factory):
 
 
 @pytest.fixture
-def network(tmp_path):
+def network(tmp_path, monkeypatch):
     from network import open_network
 
+    # A warm process stays in the network that it began in. A change of any PYTHON* variable starts another.
+    monkeypatch.setenv("PYTHON_TEST_NETWORK", str(tmp_path))
     with contextlib.closing(open_network(tmp_path)) as opened:
         yield opened
 

@@ -34,6 +34,12 @@ class JoinSpec:
     """How many nodes will come, where that is known to be fewer than the maximum."""
     hosts_store: bool | None = None
     """Left open, the first node to start on the endpoint's machine does."""
+    fails_over: bool = False
+    """Whether another node may take the c10d store over from the endpoint's."""
+    ledger: BlobLocation | None = None
+    """A folder that all nodes share, which then decides the host. Without one, a majority does."""
+    grace: float = 15
+    """Seconds that workers get when a pod is evicted. Kubernetes allows 30, and checkpoints are flushed afterwards."""
     local_addr: str | None = None
     etcd_prefix: str = "/flyte-elastic"
     etcd_credentials: EtcdCredentials = field(default_factory=EtcdCredentials)
@@ -73,8 +79,8 @@ class Spec:
     log_ranks: Collection[int] | None = None
     is_program: bool = False
     """The work is a whole program, which succeeds by exiting with 0."""
-    grace: float = 15
-    """Seconds that workers get after SIGTERM. Kubernetes allows 30, and checkpoints are flushed afterwards."""
+    life_record: str | None = None
+    """A path that outlives this container and not its pod, by which the node knows how often it has died."""
     outlasts_setup_errors: bool = False
     """A node that cannot start stays in the job and tries again, instead of raising."""
     blob: BlobLocation | None = None

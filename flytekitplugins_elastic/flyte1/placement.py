@@ -25,7 +25,7 @@ from ..log import logger
 from ..sockets import LOOPBACK, free_port
 from .call import Call
 from .context import share_downloads
-from .storage import blob_location
+from .storage import blob_location, ledger_location
 
 LOCAL_NODES = "FLYTE_ELASTIC_LOCAL_NODES"
 GRACE = "FLYTE_ELASTIC_GRACE_SECONDS"
@@ -123,8 +123,9 @@ def _as_one_node(task: TaskFacts, ctx: FlyteContext, operator: OperatorEnvironme
     hosts_store = number == 0 if backend == "static" or operator.pod_name else None
     if "is_host" in configs:
         hosts_store = str(configs["is_host"]).lower() in ("1", "true", "t", "yes", "y")
+    job_id = _shared_job_id(operator, task.name, ctx)
     join = JoinSpec(
-        job_id=_shared_job_id(operator, task.name, ctx),
+        job_id=job_id,
         nodes=nodes,
         name=operator.pod_name or f"{socket.gethostname()}-{os.getpid()}",
         number=number,
@@ -132,6 +133,8 @@ def _as_one_node(task: TaskFacts, ctx: FlyteContext, operator: OperatorEnvironme
         endpoint=_endpoint(config, operator, backend),
         max_restarts=int(config.max_restarts) if operator.max_restarts is None else operator.max_restarts,
         hosts_store=hosts_store,
+        fails_over=backend == "c10d",
+        ledger=ledger_location(ctx, job_id, on_cluster=is_on_cluster(ctx)),
         local_addr=operator.local_addr,
     ).configured(configs, os.environ)
     nproc = parse_nproc(config.nproc_per_node)
@@ -141,7 +144,10 @@ def _as_one_node(task: TaskFacts, ctx: FlyteContext, operator: OperatorEnvironme
         workers, problem = count_workers(nproc), ""
     except SetupError as error:
         workers, problem = 1, str(error)
-    return Placement(_spec(task, ctx, join, workers, node_environment(workers)), is_local=False, problem=problem)
+    spec = _spec(task, ctx, join, workers, node_environment(workers))
+    if operator.pod_name and is_on_cluster(ctx):
+        spec = replace(spec, life_record=f"/dev/shm/flyte-elastic-{job_id}-{operator.pod_number}")
+    return Placement(spec, is_local=False, problem=problem)
 
 
 def _static_rank(nodes: NodeRange, rank: int | None) -> int:
@@ -233,7 +239,7 @@ def _too_many(nodes: int, workers: int, why: str) -> str:
 def _spec(task: TaskFacts, ctx: FlyteContext, join: JoinSpec, workers: int, env: dict[str, str]) -> Spec:
     config, grace = task.config, os.environ.get(GRACE)
     return Spec(
-        join=join,
+        join=replace(join, grace=min(parse_count(GRACE, grace), LONGEST_WAIT)) if grace else join,
         nproc=workers,
         env=env,
         start_method=config.start_method,
@@ -242,7 +248,6 @@ def _spec(task: TaskFacts, ctx: FlyteContext, join: JoinSpec, workers: int, env:
         hang_timeout=None if config.hang_timeout is None else float(config.hang_timeout),
         log_ranks=config.log_ranks,
         is_program=task.is_program,
-        grace=min(parse_count(GRACE, grace), LONGEST_WAIT) if grace else Spec.grace,
         blob=blob_location(ctx),
         uploads=UploadPolicy.parse(os.environ),
     )

@@ -15,6 +15,7 @@ from . import internals
 
 OUR_CHECKPOINTS = "elastic"
 """The folder in Flyte's checkpoint path that `checkpoint.save` fills."""
+SHARED_FOLDER = "FLYTE_ELASTIC_SHARED_FOLDER"
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,12 @@ def blob_location(ctx: FlyteContext) -> BlobLocation | None:
         return None
     current, previous = (path and f"{path.rstrip('/')}/{OUR_CHECKPOINTS}" for path in (current, previous))
     return BlobLocation(Storage.of(ctx.file_access).filesystem, str(current), previous)
+
+
+def ledger_location(ctx: FlyteContext, job_id: str, on_cluster: bool) -> BlobLocation | None:
+    """A local run's raw output prefix is a folder of its own, unless the user has named a remote one."""
+    storage = Storage.of(ctx.file_access)
+    prefix = os.environ.get(SHARED_FOLDER) or storage.raw_output_prefix
+    if not (on_cluster or os.environ.get(SHARED_FOLDER) or FileAccessProvider.is_remote(prefix)):
+        return None
+    return BlobLocation(storage.filesystem, f"{prefix.rstrip('/')}/{job_id}.hosts")

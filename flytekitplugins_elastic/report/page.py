@@ -34,7 +34,7 @@ _FAULT, _CHECKPOINT = "#111", "#2457c5"
 
 
 def render(timeline: Timeline) -> str:
-    sections = (_figures(timeline), _lanes(timeline), _rounds(timeline), _cause(timeline))
+    sections = (_figures(timeline), _lanes(timeline), _rounds(timeline), _exclusions(timeline), _cause(timeline))
     return f'{_STYLE}<div class="elastic">{"".join(sections)}</div>'
 
 
@@ -106,7 +106,7 @@ def _culprits(stopped: Round) -> list[str]:
     event = stopped.stop
     if event and event.failure:
         return [node for node in stopped.nodes if node == event.failure.host]
-    lost = event.stop.nodes if event and event.stop and event.stop.kind == "lost" else ()
+    lost = event.stop.nodes if event and event.stop and event.stop.kind in ("lost", "evicted") else ()
     return [node for node in stopped.nodes if node in lost]
 
 
@@ -126,6 +126,14 @@ def _rounds(timeline: Timeline) -> str:
     return (
         f'<h2>Rounds</h2><div class="scroll"><table><tr>{head}</tr>{"".join(map(row, timeline.rounds))}</table></div>'
     )
+
+
+def _exclusions(timeline: Timeline) -> str:
+    rows = "".join(
+        f'<tr><td class="tight">{duration(event.time - timeline.began)}</td><td>{escape(event.text)}</td></tr>'
+        for event in timeline.exclusions
+    )
+    return rows and f'<h2>Excluded nodes</h2><div class="scroll"><table>{rows}</table></div>'
 
 
 def _cause(timeline: Timeline) -> str:

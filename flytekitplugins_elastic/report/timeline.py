@@ -36,6 +36,7 @@ class Timeline:
             self.end = None  # Its writer was lost, and the job went on.
         self.ended = max(self.end.time if self.end else now, self.began + 1e-3)
         self.rounds = _rounds(events)
+        self.exclusions = [event for event in events if event.kind == "excluded"]
         if self.rounds and self.rounds[-1].stop is None:
             self.rounds[-1].ended = self.rounds[-1].kept_until = self.ended
         for earlier, later in zip(self.rounds, self.rounds[1:], strict=False):

@@ -189,3 +189,15 @@ def test_bytes_that_change_on_the_way_are_noticed():
     source, target = Buffer().resize(100), Buffer().resize(100)
     with sender, wire_in, wire_out, receiver, pytest.raises(ConnectionError, match="checksum"):
         asyncio.run(send_and_receive())
+
+
+def test_a_node_that_is_evicted_first_hands_its_files_over(cluster):
+    nodes = cluster.new_node(), cluster.new_node()
+    ranks = cluster.start_round(*nodes)
+    for session in (ranks[0], ranks[2]):
+        with session.client.conversation() as channel:
+            channel.ask(ListFiles(), dict)  # It is answered once the round's own exchange of files is over.
+    nodes[0].node.files.put("folder", None, 1)  # As if its copy in the background had yet to begin.
+    assert nodes[1].node.files.digest() != nodes[0].node.files.digest()
+    nodes[0].hand_over().result()
+    assert nodes[1].node.files.digest() == nodes[0].node.files.digest()

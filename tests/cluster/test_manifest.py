@@ -186,6 +186,6 @@ def test_bad_input_gets_one_line(task_file, file, arguments, message):
 
 def test_a_sidecar_that_has_the_primary_containers_name(task_file):
     before = "from flytekit import PodTemplate; from kubernetes.client import V1Container, V1PodSpec"
-    template = "PodTemplate(pod_spec=V1PodSpec(containers=[V1Container('pytorch', image='a:1')]))"
+    template = "PodTemplate(pod_spec=V1PodSpec(containers=[V1Container(name='pytorch', image='a:1')]))"
     file = task_file(before=before, options=f"task_config=Elastic(2), pod_template={template}")
     assert "give the sidecar of that name another" in error_of(cli("render", file, "train"), 1)

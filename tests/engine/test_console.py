@@ -2,7 +2,6 @@ import os
 import re
 import sys
 import tracemalloc
-from collections import deque
 
 from flytekit import task
 
@@ -51,7 +50,7 @@ def test_a_progress_bar_takes_few_lines_in_a_log(capsys):
 def test_a_terminal_keeps_the_bar_below_other_lines(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     console = Console()
-    bar, other = (Relay("stdout", prefix, console, deque()) for prefix in ("[0] ", "[1] "))
+    bar, other = (Relay("stdout", prefix, console, lambda _: None) for prefix in ("[0] ", "[1] "))
     for relay, data in ((bar, b"\r10%"), (other, b"hello\n"), (bar, b"\r20%"), (bar, b"\n")):
         relay.feed(data)
     console.close()

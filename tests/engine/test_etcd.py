@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import programs
 import psutil
@@ -15,7 +16,7 @@ from kube import self_signed
 from scripted import ScriptedJob
 from servers import Etcd, require, unused_port, wait_for
 from specs import serialize
-from torch.distributed.elastic.rendezvous import RendezvousConnectionError
+from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousConnectionError
 
 from flytekitplugins_elastic import Elastic
 from flytekitplugins_elastic.config import NodeRange
@@ -103,6 +104,29 @@ def test_plain_torchrun_trains_and_recovers(tmp_path):
         assert all("trained on 2" in agent.finish() for agent in agents)
         assert (tmp_path / "failed").exists()
         assert not keys(etcd)
+
+
+def test_a_restarted_torchrun_waits_for_its_peer_to_leave_the_closed_run(tmp_path, capsys):
+    with Etcd(tmp_path) as etcd, ThreadPoolExecutor() as pool:
+        spec = JoinSpec("job", NodeRange(2, 2), "node", backend="etcd-v3", endpoint=etcd.endpoints[0])
+
+        def ranks_of(*nodes):
+            return sorted(pool.map(lambda node: node.next_rendezvous().rank, nodes))
+
+        peer = Rendezvous(spec)
+        wait_for(lambda: any(key.endswith("view") for key in keys(etcd)), "the peer to lead")
+        failed = Rendezvous(spec)
+        assert ranks_of(peer, failed) == [0, 1]
+        failed.shutdown()
+        restarted = Rendezvous(spec)
+        waiting = pool.submit(restarted.next_rendezvous)
+        wait_for(lambda: "an earlier run of 'job' is over" in capsys.readouterr().err, "it to say why it waits")
+        with pytest.raises(RendezvousClosedError, match="torchrun has ended on another of its nodes"):
+            peer.next_rendezvous()
+        peer.shutdown()
+        peer = Rendezvous(spec)
+        assert {peer.next_rendezvous().rank, waiting.result().rank} == {0, 1}
+        list(pool.map(Rendezvous.shutdown, (peer, restarted)))
 
 
 def test_the_entry_point_costs_other_programs_nothing():

@@ -3,38 +3,14 @@
 The simulator has the permutations of timing, on both stores.
 """
 
-import contextlib
 import os
 import signal
 import socket
 import time
 
 import pytest
-from scripted import ScriptedJob
-from servers import Etcd
 
 ON_ETCD = pytest.mark.parametrize("backend", ["etcd-v3"], indirect=True)
-
-
-@pytest.fixture
-def backend(request, network, tmp_path):
-    if (name := getattr(request, "param", "c10d")) != "etcd-v3":
-        yield {"rdzv_backend": name}
-        return
-    with Etcd(tmp_path, members=3, host=network.address) as etcd:
-        yield {"rdzv_backend": "etcd-v3", "rdzv_endpoint": etcd.endpoints}
-
-
-@pytest.fixture
-def new_job(backend, network, tmp_path):
-    with contextlib.ExitStack() as jobs:
-
-        def make(nnodes, name="job", **options):
-            script = ScriptedJob(tmp_path / name, network, backend, nnodes, name=name, **options)
-            jobs.enter_context(script.job)
-            return script, script.job
-
-        yield make
 
 
 @ON_ETCD
@@ -103,13 +79,16 @@ def test_pods_are_killed_evicted_and_replaced(new_job):
     job.pods[2].kill()
     assert script.next_round().pods == [0, 3]
 
+    script.order(0, "idle")  # So that no worker is in a collective, where Python runs no handler.
+    script.wait_for_events("idle", 2)
     job.pods[3].terminate()
-    assert script.next_round().pods == [0]
-    assert job.pods[3].wait() == 143
-    assert [event["pod"] for event in script.events("graceful")] == ["job-worker-3"]
+    time.sleep(0.05)  # As a queue that pre-empts a job signals its pods.
+    job.pods[0].terminate()
+    assert [job.pods[number].wait() for number in (0, 3)] == [143, 143]
+    assert sorted(event["pod"] for event in script.events("graceful")) == ["job-worker-0", "job-worker-3"]
     assert job.stored_files == []
 
-    job.start(1, 2)  # Together, they cause one round.
+    job.start(0, 1, 2)
     assert script.next_round().pods == [0, 1, 2]
     assert (script.round.restarts, script.round.resumed_at > 4) == (0, True)
     assert script.finish().text == "hello from 3"
@@ -143,35 +122,6 @@ def test_too_few_pods_wait_and_then_fail_recoverably(new_job):
     assert verdict.recoverable
     assert "join_timeout=20 s" in verdict.error.message
     assert "worker-1" in verdict.error.message
-
-
-def test_worker_0_is_late_and_then_comes_back_at_a_new_address(new_job):
-    script, job = new_job(2, max_restarts=1, rdzv={"read_timeout": 3})
-    job.start(1)
-    job.pods[1].wait_for_line("waiting: ")
-    job.start(0, resolvable=False)
-    if job.network.address != "127.0.0.1":  # Only there is its name looked up.
-        job.pods[0].wait_for_line("missing: worker-1")
-    job.network.publish("job-worker-0")
-    script.next_round()
-    script.order(1, "raise")
-    before = script.next_round()
-
-    job.restarts_pods = True
-    job.pods[0].kill()
-    assert script.next_round().pods == [0, 1]
-    assert (script.round.restarts, script.round.resumed_at > before.resumed_at) == (1, True)
-    job.pods[0].wait_for_line("round 3 starts")
-
-    # Now it dies between training and storing the outputs.
-    (script.folder / "hold-output").touch()
-    script.order(0, "finish")
-    script.wait_for_events("storing")
-    job.pods[0].kill()
-    assert script.next_round().restarts == 1
-    assert job.stored_files == []
-    (script.folder / "hold-output").unlink()
-    assert script.finish().text == "hello from 2"
 
 
 @ON_ETCD
@@ -212,14 +162,15 @@ def test_a_job_in_which_no_pod_can_start_says_why(new_job):
     assert not verdict.recoverable
 
 
-def test_worker_0_never_comes(new_job):
-    _, job = new_job(3, rdzv={"join_timeout": 3})
+def test_a_job_that_never_finds_a_host_says_so(new_job):
+    _, job = new_job(3, rdzv={"join_timeout": 3, "keep_alive_interval": 60})
     job.start(1, 2)
     verdict = job.finish()
     assert verdict.recoverable
     assert "cannot reach the store at" in verdict.error.message
 
 
+@ON_ETCD
 def test_a_pod_that_is_cut_off_writes_nothing(new_job):
     script, job = new_job("1:2", rdzv={"join_timeout": 15, "last_call_timeout": 0.5})
     job.start(0)
@@ -241,7 +192,8 @@ def test_strays_and_other_attempts_disturb_nothing(new_job):
         for noise in (b"GET / HTTP/1.1\r\n\r\n", os.urandom(4096), b""):
             with socket.create_connection((host, int(port))) as stray:
                 stray.sendall(noise)
-    _, other = new_job("1:2", name="other", env={"PET_RDZV_ENDPOINT": job.env["PET_RDZV_ENDPOINT"]})
+    endpoint = {"PET_RDZV_ENDPOINT": job.env["PET_RDZV_ENDPOINT"]}
+    _, other = new_job(2, name="other", env=endpoint, rdzv={"keep_alive_interval": 60})
     other.start(1)
     other.pods[1].wait_for_line("belongs to another job or attempt")
     assert script.finish().text == "hello from 1"

@@ -1,11 +1,12 @@
 """Rules of the leader that the simulator's schedules are too short for."""
 
 from flytekitplugins_elastic.engine.protocol import leader
+from flytekitplugins_elastic.engine.protocol.leader_io import LeaderRules
 from flytekitplugins_elastic.engine.protocol.messages import Node, NodeStatus, Phase, Report, Stage
 from flytekitplugins_elastic.engine.protocol.roll_call import Answered
 from flytekitplugins_elastic.engine.protocol.timers import Now
 
-RULES = leader.LeaderRules(2, 3, 3, max_restarts=3, join_timeout=5, last_call=30, silence=10)
+RULES = LeaderRules(2, 3, 3, max_restarts=3, join_timeout=5, last_call=30, silence=10)
 
 
 def test_nodes_that_are_still_importing_are_not_timed_out_with_the_absent():

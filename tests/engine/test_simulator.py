@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from simulator import simulate
 
-from flytekitplugins_elastic.engine.protocol import leader, node
+from flytekitplugins_elastic.engine.protocol import election, leader, node
 
 SCHEDULES = 2000
 
@@ -15,7 +15,14 @@ SCHEDULES = 2000
 def test_the_promises_hold():
     jobs = [simulate(seed) for seed in range(SCHEDULES)]
     # Or the schedules would have become too mild to show anything.
-    assert set(Counter(job.ending for job in jobs)) == {"outputs", "exception", "hang", "timeout", "no pod is left"}
+    assert set(Counter(job.ending for job in jobs)) == {
+        "outputs",
+        "exception",
+        "exit",
+        "hang",
+        "timeout",
+        "no pod is left",
+    }
 
 
 def test_a_seed_replays_its_schedule(capsys):
@@ -42,11 +49,24 @@ def with_bug(module, right, wrong):
             "        if view.phase in (Phase.STORING, Phase.CLOSED):\n",
             "exits with 0 before the result is stored",
         ),
-        (leader, "cause = first_cause([cause, *self._failures()])", "cause = self._failures()[0]", "is a symptom"),
+        (leader, "cause = first_cause([cause, *nodes.failures()])", "cause = nodes.failures()[0]", "is a symptom"),
         (node, 'io.Exit("evicted"), flush=True', 'io.Exit("evicted")', "takes its checkpoint with it"),
         (node, "            self._remind()\n", "", "a long wait says nothing"),
+        (node, "if view.is_eviction else", "if False else", "no grace in an eviction"),
+        (leader, "members, cut_off = self.nodes.connected(ready)", "members, cut_off = ready, []", "link that is down"),
+        (leader, "is_in_the_way and rules.may_resign", "False", "a job that could go on"),
+        (election, 'self._has_lasted(f"bid {entry.index}", BID_STANDS)', "False", "could go on|without end"),
     ],
-    ids=["early exit", "wrong blame", "no flush", "silence"],
+    ids=[
+        "early exit",
+        "wrong blame",
+        "no flush",
+        "silence",
+        "no grace",
+        "link",
+        "stubborn",
+        "no failover",
+    ],
 )
 def test_a_planted_bug_is_caught(module, right, wrong, complaint):
     rules = with_bug(module, right, wrong)

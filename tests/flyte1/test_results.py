@@ -5,8 +5,11 @@ import errno
 import subprocess
 
 import pytest
+from flytekit import map_task
 from scripted import ScriptedJob
+from scripted_task import shout
 from servers import Etcd
+from testbed import Job
 
 
 @contextlib.contextmanager
@@ -63,3 +66,12 @@ def test_a_conversion_that_holds_the_gil_does_not_make_its_pod_look_dead(tmp_pat
             script.next_round()
             assert script.finish().text == "hello from 2"
             assert [pod.wait() for pod in job.all_pods] == [0, 0]
+
+
+def test_a_mapped_task_stores_its_own_items_result(tmp_path, network):
+    mapped = map_task(shout)
+    env = {"BATCH_JOB_ARRAY_INDEX_VAR_NAME": "INDEX", "INDEX": "1"}
+    with Job.of_task(mapped, {"word": ["first", "second"]}, tmp_path / "job", network, env) as job:
+        job.start()
+        assert job.finish().text == "second! from 2"
+        assert [pod.wait() for pod in job.all_pods] == [0, 0]

@@ -67,6 +67,10 @@ def on_sigterm(*_):
 @task(task_config=Elastic(nnodes=2))
 def train(greeting: Text) -> Text:
     signal.signal(signal.SIGTERM, on_sigterm)
+    tell("started")
+    if (folder() / f"out-of-memory-{os.environ['_F_WN']}").exists():
+        tell("out of memory")
+        time.sleep(1000)
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
     store = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
@@ -103,3 +107,8 @@ def train(greeting: Text) -> Text:
         time.sleep(0.05)
     tell("returned")
     return Text(f"{greeting} from {size}")
+
+
+@task(task_config=Elastic(nnodes=2))
+def shout(word: str) -> str:
+    return f"{word}! from {os.environ['WORLD_SIZE']}"

@@ -32,7 +32,7 @@ class Loopback:
     def endpoint(self, _):
         return f"127.0.0.1:{self._port}"
 
-    def attach(self, name, resolvable):
+    def attach(self, name, resolvable, shared_memory):
         return []
 
     def detach(self, name):
@@ -43,6 +43,9 @@ class Loopback:
 
     def set_link(self, name, up):
         pytest.skip("cutting a link needs root and iproute2")
+
+    def set_path(self, name, others, up):
+        self.set_link(name, up)
 
     def close(self):
         pass
@@ -68,7 +71,7 @@ class Bridge:
     def endpoint(self, name):
         return f"{name}:23456"
 
-    def attach(self, name, resolvable):
+    def attach(self, name, resolvable, shared_memory):
         """Gives the pod a new address, and returns the words that start a command inside it."""
         number = next(_serial)
         namespace, link, address = f"{self._hub}-{number}", f"v{number}", f"10.77.{number // 250}.{number % 250 + 2}"
@@ -76,16 +79,14 @@ class Bridge:
         self._namespaces.append(namespace)
         self._in_hub(f"link add {link} type veth peer name eth0 netns {namespace}", f"link set {link} master br0 up")
         _batch(namespace, f"addr add {address}/16 dev eth0", "link set eth0 up", "link set lo up")
-        self._pods[name] = (link, address)
+        self._pods[name] = (link, address, namespace)
         (self._published.add if resolvable else self._published.discard)(name)
         self._write_hosts()
-        setup = (
-            'echo "$1" >/proc/sys/kernel/hostname; mount --bind "$2" /etc/hosts; mount --bind "$3" /etc/nsswitch.conf'
-        )
+        mounts = 'mount --bind "$2" /etc/hosts; mount --bind "$3" /etc/nsswitch.conf; mount --bind "$4" /dev/shm'
         return [
             *("ip", "netns", "exec", namespace, "unshare", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"),
-            *("sh", "-ec", f'{setup}; shift 3; exec "$@"', "sh"),
-            *(name, str(self._folder / f"{name}.hosts"), str(self._folder / "nsswitch.conf")),
+            *("sh", "-ec", f'echo "$1" >/proc/sys/kernel/hostname; {mounts}; shift 4; exec "$@"', "sh"),
+            *(name, str(self._folder / f"{name}.hosts"), str(self._folder / "nsswitch.conf"), str(shared_memory)),
         ]
 
     def detach(self, name):
@@ -99,6 +100,14 @@ class Bridge:
     def set_link(self, name, up):
         # Leaving the bridge drops packets in silence. A link that is down would tell the pod.
         self._in_hub(f"link set {self._pods[name][0]} {'master br0' if up else 'nomaster'}")
+
+    def set_path(self, name, others, up):
+        """Between one pod and some others, in silence. "servers" stands for those that the test has started."""
+        places = self._pods | {"servers": (None, self.address, None)}
+        for a, b in (pair for other in others for pair in ((name, other), (other, name))):
+            if namespace := places[a][2]:
+                nowhere = f"neigh replace {places[b][1]} lladdr 02:00:00:00:00:01 dev eth0 nud permanent"
+                _batch(namespace, f"neigh del {places[b][1]} dev eth0" if up else nowhere)
 
     def close(self):
         _enter(self._home)

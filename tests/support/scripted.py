@@ -23,13 +23,13 @@ class ObservedRound:
 
 
 class ScriptedJob:
-    def __init__(self, folder, network, backend, nnodes, rdzv=None, env=None, name="job", **options):
+    def __init__(self, folder, network, backend, nnodes, rdzv=None, env=None, name="job", paths=None, **options):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self._seen = folder, set()
         config = Elastic(nnodes=nnodes, rdzv_configs=QUICK | (rdzv or {}), **backend, **options)
         env = {"SCRIPT_FOLDER": str(folder), **(env or {})}
         inputs = {"greeting": scripted_task.Text("hello")}
-        self.job = Job.of_task(scripted_task.train.with_config(config), inputs, folder, network, env, name=name)
+        self.job = Job.of_task(scripted_task.train.with_config(config), inputs, folder, network, env, paths, name)
 
     def events(self, kind):
         path = self.folder / "events"
@@ -58,6 +58,12 @@ class ScriptedJob:
             ranks[0]["store"], [int(e["pod"].rpartition("-")[2]) for e in ranks], restarts, resumed_at
         )
         return self.round
+
+    @property
+    def host(self):
+        """The number of the pod that hosts the c10d store, from a ledger in a folder."""
+        newest = max(self.folder.glob("raw/*.hosts/*.json"), key=lambda path: int(path.stem))
+        return json.loads(newest.read_text())["host"]["number"]
 
     def order(self, rank, order):
         (self.folder / "order").write_text(order)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 import uuid
@@ -120,7 +121,7 @@ class Job:
     def __init__(self, manifest, folder, network, paths, read_outputs, env=None, cwd=None):
         """`paths` fills Flyte's placeholders, and `read_outputs` gives the output folder's files."""
         self.name, self.folder, self.network = manifest["metadata"]["name"], folder, network
-        self.pods, self.all_pods = {}, []
+        self.pods, self.all_pods, self._shared_memory = {}, [], {}
         self.restarts_pods = False
         self._verdict, self._read_outputs, self._cwd = None, read_outputs, cwd or folder
         self._lock = threading.RLock()
@@ -152,16 +153,19 @@ class Job:
             "prevCheckpointPrefix": '""',
             **(paths or {}),
         }
-        source = os.path.dirname(task.task_function.__code__.co_filename)
+        source = os.path.dirname(getattr(task, "python_function_task", task).task_function.__code__.co_filename)
         env = {"PYTHONPATH": os.pathsep.join([source, os.environ["PYTHONPATH"]]), **(env or {})}
         manifest = manifest_of(serialize(task), name)
         return cls(manifest, folder, network, paths, lambda: {p.name: p.read_bytes() for p in outputs.iterdir()}, env)
 
-    def start(self, *numbers, resolvable=True, env=None):
+    def start(self, *numbers, resolvable=True, env=None, same_pod=False):
+        """A container that is started again in the same pod finds /dev/shm as it left it."""
         for number in numbers or range(self.replicas):
             with self._lock:
                 name = f"{self.name}-worker-{number}"
-                command = [*self.network.attach(name, resolvable), *self._command]
+                if not same_pod:
+                    self._shared_memory[number] = tempfile.mkdtemp(prefix="shm-", dir=self.folder)
+                command = [*self.network.attach(name, resolvable, self._shared_memory[number]), *self._command]
                 variables = {k: v for k, v in (self.env | {"_F_WN": name} | (env or {})).items() if v is not None}
                 pod = Pod(name, command, variables, self._cwd, self.folder / f"{name}.{len(self.all_pods)}.log")
                 self.pods[number] = pod
@@ -176,7 +180,7 @@ class Job:
             if self.pods[number] is pod:
                 self.network.detach(pod.name)
                 if status and self.restarts_pods and self._verdict is None:
-                    self.start(number)
+                    self.start(number, same_pod=status != 128 + signal.SIGTERM)
             pod.ended_at = time.time()
 
     @property

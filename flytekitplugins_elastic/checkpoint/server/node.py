@@ -63,14 +63,20 @@ class RoundState:
 
 
 class NodeCheckpoints:
-    def __init__(self, on_saved: Callable[[int], None], blob: BlobLocation | None, uploads: UploadPolicy) -> None:
+    def __init__(
+        self,
+        on_saved: Callable[[int], None],
+        blob: BlobLocation | None,
+        uploads: UploadPolicy,
+        may_upload: Callable[[], bool],
+    ) -> None:
         self.buffers, self.files, self.changes = BufferPool(), Files(), Changes()
         self.token = secrets.token_hex(16)
         self.round: RoundState | None = None
         self._on_saved = on_saved
         self._store = BlobStore(blob) if blob else None
         self.uploader = self._store and Uploader(
-            self._store, self.buffers, lambda: self.round.peers if self.round else None, uploads
+            self._store, self.buffers, lambda: self.round.peers if self.round else None, uploads, may_upload
         )
         self._round_tasks: list[asyncio.Task[None]] = []
 
@@ -118,12 +124,24 @@ class NodeCheckpoints:
             on_failure.pop_all()
         return link
 
+    async def hand_over(self) -> None:
+        """Finishes the copies that are made in the background."""
+        if self.round and (neighbour := self.round.peers.neighbour) and self.files.digest():
+            try:
+                await self._have_files_pulled(neighbour)
+            except (OSError, CheckpointError) as error:
+                logger.warning("cannot hand elastic-agent:// files over to the next node: %s", error)
+
     async def _share_files(self, current: RoundState, neighbour: Peer) -> None:
         """One pull at a time, which takes all that is new by then."""
         while await current.has_new_files.wait():
             current.has_new_files.clear()
-            with contextlib.suppress(OSError, CheckpointError), await neighbour.connect() as link:
-                await link.ask(PullFiles(self.token))
+            with contextlib.suppress(OSError, CheckpointError):
+                await self._have_files_pulled(neighbour)
+
+    async def _have_files_pulled(self, neighbour: Peer) -> None:
+        with await neighbour.connect() as link:
+            await link.ask(PullFiles(self.token))
 
     async def _catch_up(self, current: RoundState) -> None:
         """While the workers start, and before the holders move on."""

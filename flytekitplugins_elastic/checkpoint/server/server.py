@@ -40,8 +40,9 @@ class CheckpointServer:
         blob: BlobLocation | None = None,
         uploads: UploadPolicy | None = None,
         on_saved: Callable[[int], None] = lambda _: None,
+        may_upload: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Without a host it serves no peers."""
+        """Without a host it serves no peers. `may_upload` is asked on a thread, before each periodic upload."""
         name = f"flyte-elastic-{secrets.token_hex(8)}"
         address = f"@{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
         local = socket.create_server(address.replace("@", "\0"), family=socket.AF_UNIX, backlog=1024)
@@ -49,7 +50,7 @@ class CheckpointServer:
         self._port = remote.getsockname()[1] if remote else 0
 
         async def start() -> None:
-            node = self.node = NodeCheckpoints(on_saved, blob, uploads or UploadPolicy())
+            node = self.node = NodeCheckpoints(on_saved, blob, uploads or UploadPolicy(), may_upload)
             self._workers = Listener(local, node.token, WorkerRequest, partial(WorkerConnection, node))
             if remote:
                 Listener(remote, node.token, PeerRequest, partial(PeerConnection, node))
@@ -68,6 +69,9 @@ class CheckpointServer:
         peers = Peers(number, node_rank, [Peer(host, n, msgspec.convert(held, Inventory)) for host, n, held in nodes])
         self._loop.call(self._workers.hang_up)
         self._loop.call(self.node.begin_round, peers)
+
+    def hand_over(self) -> Future[None]:
+        return self._loop.submit(self.node.hand_over())
 
     def flush(self) -> Future[None]:
         """The first node that is still there uploads, and the others keep their parts at hand until it has."""

@@ -28,8 +28,14 @@ _Sources = dict[Key, Buffer | Link]
 
 class Uploader:
     def __init__(
-        self, store: BlobStore, buffers: BufferPool, peers: Callable[[], Peers | None], policy: UploadPolicy
+        self,
+        store: BlobStore,
+        buffers: BufferPool,
+        peers: Callable[[], Peers | None],
+        policy: UploadPolicy,
+        may_upload: Callable[[], bool],
     ) -> None:
+        self._may_upload = may_upload
         self._store, self._buffers, self._peers, self._policy = store, buffers, peers, policy
         self._loop, self._lock = asyncio.get_running_loop(), asyncio.Lock()
         self._uploaded: Step | None = None
@@ -59,13 +65,14 @@ class Uploader:
         while True:
             await asyncio.sleep(self._policy.interval)
             if (peers := self._peers()) and peers.own == 0:
-                await self._upload()
+                await self._upload(is_periodic=True)
 
-    async def _upload(self) -> None:
+    async def _upload(self, is_periodic: bool = False) -> None:
         async with self._lock:
             try:
                 await in_thread("upload", self._store.link_previous_attempt)
-                await self._upload_newest()
+                if not is_periodic or await in_thread("upload", self._may_upload):
+                    await self._upload_newest()
                 self._is_failing = False
             except Exception as error:
                 if not self._is_failing:

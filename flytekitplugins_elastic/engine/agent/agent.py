@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from ...threads import in_thread, loop_caller, start_task
 from ..protocol import node
 from ..protocol import node_io as io
 from ..protocol.messages import Failure, Offer, View
+from ..protocol.node_state import NodeRules, NodeState, Workers
 from ..protocol.texts import MAX_MESSAGE, shorten
 from ..rendezvous.backends import open_membership
 from ..rendezvous.clock import Alarm, now
@@ -24,6 +26,7 @@ from ..worker.failures import describe_exception
 from .environment import worker_specs
 from .group import Group
 from .journal import Journal
+from .life_record import LifeRecord
 from .process import Launcher
 
 CHORE_INTERVAL = 5.0
@@ -42,9 +45,10 @@ class Agent(contextlib.AsyncExitStack):
     ) -> None:
         super().__init__()
         self._spec, self._dump_work, self._sink, self._launcher, self._inbox = spec, dump_work, sink, launcher, inbox
-        self._state = node.NodeState()
+        self._state = NodeState()
         self._group: Group | None = None
         self._store: RoundStore | None = None
+        self._newest_step = -1
         self._tasks: set[asyncio.Task[None]] = set()
         self._leaving: asyncio.Task[None] | None = None
         self.work: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -54,12 +58,15 @@ class Agent(contextlib.AsyncExitStack):
     async def __aenter__(self) -> Agent:
         spec, on_loop = self._spec, loop_caller()
         async with contextlib.AsyncExitStack() as stack:
-            self._journal = Journal(self._sink, self._speaks_for_the_job)
+            self._life = LifeRecord(spec.life_record)
+            stack.callback(self._life.close)
+            self._journal = Journal(self._sink, self._speaks_for_the_job, lambda: self._membership.is_current())
             stack.push_async_callback(self._journal.close)
             self._membership = open_membership(spec.join, self._inbox.put_nowait)
             stack.push_async_callback(self._leave)
+            host, is_current = self._membership.bind_host, self._membership.is_current
             self._checkpoints = CheckpointServer(
-                self._membership.bind_host, spec.blob, spec.uploads, lambda step: on_loop(self._journal.saved, step)
+                host, spec.blob, spec.uploads, partial(on_loop, self._saved), is_current
             )
             stack.callback(self._checkpoints.close)
             stack.push_async_callback(self._end_workers)
@@ -68,11 +75,9 @@ class Agent(contextlib.AsyncExitStack):
         return self
 
     async def run(self) -> Outcome:
-        spec, membership = self._spec, self._membership
-        timeouts = spec.join.timeouts
-        rules = node.NodeRules(
-            membership.node.id, timeouts.join, timeouts.close, spec.grace, membership.outage_spares_workers
-        )
+        join, membership = self._spec.join, self._membership
+        times = join.timeouts.join, join.timeouts.close, join.grace
+        rules = NodeRules(membership.node.id, *times, membership.outage_spares_workers, self._life.defect)
         alarm = Alarm(lambda: self._inbox.put_nowait(io.Tick()))
         event: io.NodeEvent = io.Tick()
         self.callback(alarm.set, None)
@@ -93,6 +98,7 @@ class Agent(contextlib.AsyncExitStack):
             self._journal.saw(event)
         elif isinstance(event, io.Evicted) and not self.evicted.is_set():
             self.evicted.set()
+            self._life.close()  # The SIGKILL that may follow is no death of its own.
             logger.warning("got SIGTERM: leaving the job")
 
     def _perform(self, action: io.NodeAction) -> None:
@@ -103,8 +109,8 @@ class Agent(contextlib.AsyncExitStack):
                 self._start_workers(view, offer)
             case io.SayWaiting(why):
                 self._journal.waiting(why)
-            case io.Leave():
-                self._leaving = start_task("leaving", self._membership.leave())
+            case io.Leave(is_evicted):
+                self._leaving = start_task("leaving", self._leave_the_job(is_evicted))
             case _:
                 self._tasks.add(task := start_task(type(action).__name__, self._answer(action)))
                 task.add_done_callback(self._tasks.discard)
@@ -117,11 +123,17 @@ class Agent(contextlib.AsyncExitStack):
             case io.MakeOffer(), _:
                 answer = io.Offered(await self._make_offer())
             case io.StopWorkers(grace), Group() as group:
-                await group.stop(grace)
+                if not await group.stop(grace):
+                    self._inbox.put_nowait(io.WorkersStopped(group.failure, stuck=True))
+                    logger.warning("a worker is still there after SIGKILL: a driver or a disk may be stuck")
+                    await group.until_gone()
                 answer = io.WorkersStopped(group.failure)
             case io.HaltWorkers(), Group() as group:
                 stacks = await group.halt()
                 answer = io.WorkersStopped(group.failure, stacks, halted=True)
+            case io.HandOver(), _:
+                await asyncio.wrap_future(self._checkpoints.hand_over())
+                answer = io.HandedOver()
             case io.Flush(), _:
                 await asyncio.wrap_future(self._checkpoints.flush())
                 answer = io.Flushed()
@@ -160,14 +172,20 @@ class Agent(contextlib.AsyncExitStack):
         if self._store:
             self._store.close()
         store = self._store = RoundStore(self._membership.bind_host)
-        return store.offer(self._spec.nproc, await asyncio.wrap_future(self._checkpoints.inventory()))
+        inventory = await asyncio.wrap_future(self._checkpoints.inventory())
+        return store.offer(self._spec.nproc, inventory, self._newest_step)
+
+    def _saved(self, step: int) -> None:
+        self._newest_step = max(self._newest_step, step)
+        self._life.saved(step)
+        self._journal.saved(step)
 
     def _start_workers(self, view: View, offer: Offer) -> None:
         node_rank = view.rank_of(offer)
         assert node_rank is not None and self._store is not None, "workers start on an invitation"
         self._store.enter_round(node_rank)
         nodes = [(member.node.host, member.offer.nproc, member.offer.checkpoints) for member in view.members]
-        self._checkpoints.begin_round(view.round, node_rank, nodes)
+        self._checkpoints.begin_round(view.serial, node_rank, nodes)
         if self._group:
             self._group.close()
         specs = worker_specs(
@@ -217,10 +235,16 @@ class Agent(contextlib.AsyncExitStack):
         for task in self._tasks:
             task.cancel()
         if self._group:
-            await self._group.stop(node.RESTART_GRACE)
+            if self._state.workers is not Workers.STUCK:
+                await self._group.stop(node.RESTART_GRACE)
             self._group.close()
         if self._store:
             self._store.close()
+
+    async def _leave_the_job(self, is_evicted: bool) -> None:
+        if is_evicted:
+            await self._membership.announce_eviction()
+        await self._membership.leave()
 
     async def _leave(self) -> None:
         await (self._leaving or self._membership.leave())

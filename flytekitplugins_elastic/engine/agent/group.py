@@ -12,13 +12,14 @@ from ...log import logger
 from ...progress import ProgressCounter
 from ...threads import start_task
 from ..protocol.blame import first_cause
+from ..protocol.leader import KILL_TIMEOUT
 from ..protocol.messages import Failure, Stack
 from ..protocol.node_io import WorkersEnded
 from ..rendezvous.clock import Alarm
 from ..spec import Result
 from ..worker.failures import describe_exit
 from ..worker.wire import WorkerEvent
-from .process import KILL_TIMEOUT, Launcher, Process, ProcessSpec, until_gone
+from .process import Launcher, Process, ProcessSpec, until_gone
 from .stacks import collect_stacks
 
 CLEAN_UP_TIMEOUT = 60.0
@@ -65,7 +66,8 @@ class Group:
         self._stopped_at = time.monotonic()
         return await collect_stacks([(w.process, w.progress.beats) for w in self._workers.values() if not w.finished])
 
-    async def stop(self, grace: float) -> None:
+    async def stop(self, grace: float) -> bool:
+        """Tells whether the workers are gone."""
         self._stopped_at = self._stopped_at or time.monotonic()
         processes = [worker.process for worker in self._workers.values()]
         for worker in self._workers.values():
@@ -73,8 +75,10 @@ class Group:
         await until_gone(processes, grace)
         for process in processes:
             process.kill()
-        if not await until_gone(processes, KILL_TIMEOUT):
-            logger.warning("a worker is still there %g s after SIGKILL: a driver or a disk may be stuck", KILL_TIMEOUT)
+        return await until_gone(processes, KILL_TIMEOUT)
+
+    async def until_gone(self) -> None:
+        await until_gone([worker.process for worker in self._workers.values()], None)
 
     def close(self) -> None:
         self._alarm.set(None)
@@ -93,7 +97,9 @@ class Group:
             worker.finished = True
         elif event.kind in ("failed", "exit") and not self._is_our_doing(event):
             output = process.last_output
-            failure = event.failure or describe_exit(event.number, spec.rank, spec.host, output, spec.is_program)
+            failure = event.failure or describe_exit(
+                event.number, spec.rank, spec.host, output, process.abort_reason, spec.is_program
+            )
             worker.failure = replace(failure, output=output)
         self._review()
 

@@ -22,8 +22,8 @@ RECORD_TIMEOUT = 10.0
 
 
 class Journal:
-    def __init__(self, sink: Sink, speaks_for_the_job: Callable[[], bool]) -> None:
-        self._sink, self._speaks_for_the_job = sink, speaks_for_the_job
+    def __init__(self, sink: Sink, speaks_for_the_job: Callable[[], bool], is_current: Callable[[], bool]) -> None:
+        self._sink, self._speaks_for_the_job, self._is_current = sink, speaks_for_the_job, is_current
         self._view = View()
         self._unrecorded_save: Event | None = None
         self._began = self._last_recorded_save = time.monotonic()
@@ -43,6 +43,10 @@ class Journal:
         # Why a round stopped is known only once all its nodes have.
         if self._stopped_at and view.phase is not Phase.STOPPING:
             self._stopped(before, view)
+        for exclusion in view.excluded:
+            if exclusion not in before.excluded:
+                text = shorten(f"{exclusion.name} is excluded: {exclusion.why}", MAX_MESSAGE)
+                self._record(Event("excluded", time.time(), text, view.round, (exclusion.name,)), logging.WARNING)
         if view.phase.is_ending and not before.phase.is_ending:
             text = "the job failed" if view.cause else "all workers finished"
             self._record(Event("end", time.time(), text, view.round, failure=view.cause))
@@ -121,8 +125,16 @@ class Journal:
             await asyncio.sleep(PUBLISH_DELAY)  # A restart is over by then.
             self._has_unpublished.clear()
             if self._speaks_for_the_job():
-                await in_thread("publish", self._sink.publish)
+                await in_thread("publish", self._publish)
                 await asyncio.sleep(PUBLISH_INTERVAL)
+
+    def _publish(self) -> None:
+        try:
+            is_current = self._is_current()
+        except Exception as error:
+            return logger.warning("cannot publish the report: %r", error)
+        if is_current:
+            self._sink.publish()
 
 
 def _count(number: int, noun: str) -> str:

@@ -11,10 +11,11 @@ from functools import partial
 
 from ...log import logger
 from ...sockets import LOOPBACK, free_port
+from ..protocol.leader import KILL_TIMEOUT
 from ..spec import Spec
 from ..worker import transport
 from ..worker.wire import WorkerEvent
-from .process import KILL_TIMEOUT, Launcher, Process, ProcessSpec, until_gone
+from .process import Launcher, Process, ProcessSpec, until_gone
 
 
 def find_etcd() -> str | None:

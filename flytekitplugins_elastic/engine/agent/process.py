@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import socket
 import sys
@@ -12,18 +13,20 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from ...system import memory_file
 from ...threads import in_thread, start_task
-from ..protocol.texts import MAX_OUTPUT_LINES
+from ..protocol.texts import MAX_MESSAGE, MAX_OUTPUT_LINE, MAX_OUTPUT_LINES, shorten
 from ..worker.wire import Descriptors, Surroundings, WorkerEvent
 from .console import Console
 from .relay import Relay
 from .start_methods import StartMethod
 
-KILL_TIMEOUT = 30.0
+_ABORT_REASON = re.compile(r"^\s*what\(\):\s*(.*)", re.MULTILINE)
+"""What C++ prints for an exception that nobody caught, as NCCL's watchdog throws. Long traces follow it."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Process:
         self.gone: asyncio.Future[None] = self._loop.create_future()
         """Done when nothing is left of the process or its children."""
         self._tails = {name: deque[str](maxlen=MAX_OUTPUT_LINES) for name in ("stdout", "stderr")}
+        self.abort_reason = ""
         self._supervisor_pid: int | None = None
         self._scratch: list[str] = []
         self._has_exited = False
@@ -84,7 +88,7 @@ class Process:
         self._streams = {stdout: "stdout", stderr: "stderr"}
         # In this order, a worker's last words are read before the news of its end.
         self._readers: dict[int, Callable[[bytes], None]] = {
-            fd: Relay(name, spec.prefix, self._console if spec.shown else None, self._tails[name]).feed
+            fd: Relay(name, spec.prefix, self._console if spec.shown else None, partial(self._on_lines, name)).feed
             for fd, name in self._streams.items()
         } | {events: self._event_reader(), self._supervisor.fileno(): self._event_reader()}
         for fd in self._readers:
@@ -111,6 +115,11 @@ class Process:
             for path, _, _ in os.walk(folder, topdown=False):
                 with contextlib.suppress(OSError):
                     os.rmdir(path)
+
+    def _on_lines(self, name: str, lines: list[str]) -> None:
+        self._tails[name].extend(shorten(line, MAX_OUTPUT_LINE) for line in lines[-MAX_OUTPUT_LINES:])
+        if name == "stderr" and (reasons := _ABORT_REASON.findall("\n".join(lines))):
+            self.abort_reason = shorten(reasons[-1], MAX_MESSAGE // 2)
 
     def _listen(self, fd: int) -> None:
         if fd in self._readers:
@@ -180,7 +189,7 @@ class Process:
             self._on_event(self, event)
 
 
-async def until_gone(processes: Sequence[Process], timeout: float) -> bool:
+async def until_gone(processes: Sequence[Process], timeout: float | None) -> bool:
     waiting = [process.gone for process in processes if not process.gone.done()]
     return not waiting or not (await asyncio.wait(waiting, timeout=timeout))[1]
 

@@ -7,9 +7,8 @@ import contextlib
 import re
 import sys
 import time
-from collections import deque
+from collections.abc import Callable
 
-from ..protocol.texts import MAX_OUTPUT_LINE, MAX_OUTPUT_LINES, shorten
 from .console import Console
 
 MAX_LINE = 1 << 16
@@ -27,8 +26,10 @@ _unfinished: tuple[Relay, str] | None = None
 class Relay:
     """One output stream of one worker. Without a prefix it has the console to itself. A hidden rank has no console."""
 
-    def __init__(self, name: str, prefix: str | None, console: Console | None, tail: deque[str]) -> None:
-        self._name, self._prefix, self._console, self._tail = name, prefix, console, tail
+    def __init__(
+        self, name: str, prefix: str | None, console: Console | None, on_lines: Callable[[list[str]], None]
+    ) -> None:
+        self._name, self._prefix, self._console, self._on_lines = name, prefix, console, on_lines
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._pending = ""
         self._bar_logged_at = 0.0
@@ -43,7 +44,7 @@ class Relay:
         # A carriage return starts its line again. One at the very end may be half of "\r\n".
         self._pending = pending[max(0, pending.rstrip("\r").rfind("\r")) :]
         lines = [_last_drawn(line) for line in lines]
-        self._tail.extend(shorten(line, MAX_OUTPUT_LINE) for line in lines[-MAX_OUTPUT_LINES:])
+        self._on_lines(lines)
         if self._console:
             if self._prefix is not None:
                 text = self._for_terminal(lines) if _is_terminal(self._name) else self._for_log(lines)

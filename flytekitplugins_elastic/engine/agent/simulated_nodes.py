@@ -10,11 +10,12 @@ from functools import partial
 
 from ...log import logger
 from ...threads import start_task
+from ..protocol.leader import KILL_TIMEOUT
 from ..spec import Spec
 from ..worker import transport
 from ..worker.wire import WorkerEvent
 from .agent import Agent
-from .process import KILL_TIMEOUT, Launcher, Process, ProcessSpec, until_gone
+from .process import Launcher, Process, ProcessSpec, until_gone
 
 MAX_NODE_RESTARTS = 10
 """For each node, as the default backoff limit on a cluster."""
@@ -54,7 +55,7 @@ class _SimulatedNode:
     async def close(self, was_evicted: bool) -> None:
         """Asks first, since a node that ends by itself has seen its workers go."""
         if process := self._process:
-            await until_gone([process], self._spec.grace if was_evicted else 0)
+            await until_gone([process], self._spec.join.grace if was_evicted else 0)
             self.send_signal(signal.SIGINT)
             await until_gone([process], EXIT_TIMEOUT)
             process.close()

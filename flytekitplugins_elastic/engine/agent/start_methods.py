@@ -37,8 +37,8 @@ _READ_BY_NATIVE_CODE = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "MALLOC_", "LD_", "DYLD_"),
     *("TORCH", "PYTORCH_", "C10_", "GLOG_", "GRPC_", "PYTHON", "LC_", "LANG", "TZ"),
 )
-_SET_BY_JOBLIB = "KMP_INIT_AT_FORK"
-"""flytekit imports joblib during a first call, which must not cost the second its warm process."""
+_NOT_SETTINGS = {"KMP_INIT_AT_FORK", "PYTEST_CURRENT_TEST"}
+"""joblib, which flytekit imports during a first call, and pytest change these between calls. That costs no process."""
 
 Reaper = Callable[[], object]
 
@@ -133,9 +133,9 @@ class _WarmProcess(WarmMethod):
             return False
         if self._readiness is None:
             return env == self._env
-        native = (name for name in {*env, *self._env} - {_SET_BY_JOBLIB} if name.startswith(_READ_BY_NATIVE_CODE))
+        native = (name for name in {*env, *self._env} if name.startswith(_READ_BY_NATIVE_CODE))
         after_imports = self._env | self._readiness.variables_set
-        names = (*native, *self._readiness.variables_read)
+        names = {*native, *self._readiness.variables_read} - _NOT_SETTINGS
         same = all(env.get(name) in (self._env.get(name), after_imports.get(name)) for name in names)
         return same and not self._readiness.problem
 

@@ -12,7 +12,7 @@ from .messages import Failure, Message, Stop
 
 
 class Event(Message, frozen=True):
-    kind: Literal["begin", "waiting", "round", "training", "checkpoint", "stop", "end"]
+    kind: Literal["begin", "waiting", "round", "training", "checkpoint", "stop", "excluded", "end"]
     time: float
     text: str
     """For people. Programs read the other fields."""

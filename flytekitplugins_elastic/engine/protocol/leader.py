@@ -13,10 +13,22 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from .blame import explain_hang, first_cause
-from .messages import Failure, Member, Message, Node, NodeStatus, Phase, Report, Stage, Stop, View
-from .roll_call import Answered, Lost, RollCall, Suspected, Unwatch, Watch
-from .texts import list_names
+from .leader_io import (
+    Confirm,
+    Confirmed,
+    Elected,
+    LeaderAction,
+    LeaderEvent,
+    LeaderRules,
+    LeaderState,
+    Publish,
+    Reconnected,
+    Resign,
+)
+from .messages import Exclusion, Failure, Member, Node, NodeStatus, Phase, Probe, Report, Stage, Stop, Strike, View
+from .roll_call import Answered, Lost, RollCall, Suspected
 from .timers import Now, Timers
+from .turnout import Turnout
 
 SYMPTOM_PATIENCE = 2.0
 """How long a "connection closed" waits for its cause to be reported."""
@@ -24,54 +36,24 @@ PREPARATION_PATIENCE = 600.0
 """Nodes that have joined get at least this long to import libraries, however short the join time-out."""
 NOTICE_INTERVAL = 2.0
 """Every node reads every view, so arrivals are announced in batches."""
+KILL_TIMEOUT = 5.0
+"""A worker that is still there this long after SIGKILL is stuck."""
+STUCK_PATIENCE = 30.0
+"""How long a job that cannot do without a node waits for its stuck worker to end."""
+STEADY_ROUND = 600.0
+"""In a job that saves no steps here, a round of this length counts as progress."""
 
 
-class LeaderRules(Message, frozen=True):
-    min_nodes: int
-    max_nodes: int
-    expected_nodes: int
-    """The first round starts at once with this many."""
-    max_restarts: int
-    join_timeout: float
-    last_call: float
-    silence: float
-    static: bool = False
-    """Each node brings its rank."""
+def begin(rules: LeaderRules, leader: str, inherited: View | None = None, term: int = 0) -> LeaderState:
+    return LeaderState(leader, replace(inherited or View(awaited=rules.expected_nodes), term=term), RollCall(leader))
 
 
-class LeaderState(Message, frozen=True):
-    leader: str
-    view: View
-    roll_call: RollCall
-    reports: dict[str, Report] = {}
-    deadlines: dict[str, float] = {}
-    wake_at: float | None = None
-
-
-class Elected(Message, frozen=True):
-    """A leader's first event, with the reports that were posted before it."""
-
-    reports: tuple[Report, ...] = ()
-
-
-class Reconnected(Message, frozen=True):
-    """This node may have missed the current view."""
-
-    node_id: str
-
-
-class Publish(Message, frozen=True):
-    view: View
-    audience: frozenset[str]
-    """The nodes that have yet to get it."""
-
-
-LeaderEvent = Elected | Report | Answered | Lost | Suspected | Reconnected
-LeaderAction = Publish | Watch | Unwatch
-
-
-def begin(rules: LeaderRules, leader: str, inherited: View | None = None) -> LeaderState:
-    return LeaderState(leader, inherited or View(awaited=rules.expected_nodes), RollCall(leader))
+def inheritance(view: View | None, term: int) -> View | None:
+    """What the successor of a c10d host takes from the newest view that it has, which may not be the last."""
+    if view is None or view.term != term:
+        return None
+    # The lost host may have charged this failure already.
+    return replace(view, cause=None) if view.phase is Phase.STOPPING else view
 
 
 def step(
@@ -82,13 +64,22 @@ def step(
     for event in events:
         turn.learn(event)
     turn.settle()
-    actions: list[LeaderAction] = [*turn.watches]
+    actions: list[LeaderAction] = []
     if turn.view != state.view or turn.is_new:
         actions.append(Publish(turn.view, frozenset({*state.reports, *turn.reports})))
     elif unaware := {node for node in turn.reports if node in turn.reconnected or node not in state.reports}:
         actions.append(Publish(turn.view, frozenset(unaware)))
-    timers = turn.timers
-    return LeaderState(state.leader, turn.view, turn.roll_call, turn.reports, timers.deadlines, timers.wake_at), actions
+    if turn.doubt != state.doubt:
+        actions.append(Confirm(turn.doubt))
+    known = turn.view, turn.roll_call, turn.reports, turn.silent, turn.doubt, turn.confirmed
+    return LeaderState(state.leader, *known, turn.timers.deadlines, turn.timers.wake_at), actions + turn.actions
+
+
+def holds_on(rules: LeaderRules, state: LeaderState) -> bool:
+    """Whether the leader keeps the job from a node that cannot reach it."""
+    usable = state.reports.keys() - {exclusion.node_id for exclusion in state.view.excluded}
+    is_under_way = state.view.phase is Phase.RUNNING or state.view.phase.is_ending
+    return is_under_way or len(usable) >= rules.min_nodes or not rules.may_resign
 
 
 class _Turn:
@@ -97,70 +88,95 @@ class _Turn:
     def __init__(self, rules: LeaderRules, state: LeaderState, now: Now) -> None:
         self.rules, self.leader, self.now = rules, state.leader, now
         self.view, self.reports, self.roll_call = state.view, dict(state.reports), state.roll_call.copy()
+        self.silent, self.doubt, self.confirmed = state.silent, state.doubt, state.confirmed
         self.timers, self._earlier_deadlines = Timers({}, now), state.deadlines
-        self.watches: list[Watch | Unwatch] = []
+        self.actions: list[LeaderAction] = []
         self.reconnected: set[str] = set()
         self.is_new = False
+
+    @property
+    def nodes(self) -> Turnout:
+        return Turnout(self.rules, self.view, self.reports)
 
     def learn(self, event: LeaderEvent) -> None:
         match event:
             case Elected(reports):
                 self._take_over(reports)
-            case Report(node, NodeStatus(Stage.LEFT)):
-                self.learn(Lost(node.id))
+            case Report(node, NodeStatus(Stage.LEFT | Stage.EVICTED as stage)):
+                self.actions += self.roll_call.forget(Lost(node.id))
+                self._drop(node.id, is_evicted=stage is Stage.EVICTED)
             case Report() if self.roll_call.has_answered(event.node.id):
                 self._hear(event)
             case Report():
-                self.watches += self.roll_call.hold_back(event)
+                self.actions += self.roll_call.hold_back(event, event.node.id in self.view.dropped)
             case Answered(node_id):
                 if report := self.roll_call.admit(node_id):
                     self._hear(report)
             case Suspected(node_id):
-                self.watches += self.roll_call.suspect(node_id)
-            case Lost(node_id):
-                self.watches += self.roll_call.forget(node_id)
-                self.drop([node_id])
+                self.actions += self.roll_call.suspect(node_id)
+            case Lost(node_id, is_silent):
+                self.actions += self.roll_call.forget(event)
+                self._drop(node_id, is_silent=is_silent)
             case Reconnected(node_id):
                 self.reconnected.add(node_id)
+            case Confirmed(serial):
+                self.confirmed = serial
 
     def _take_over(self, reports: Iterable[Report]) -> None:
         self.is_new = True
         for report in reports:
             self.learn(report)
         for member in self.view.members:
-            self.watches += self.roll_call.expect(member.node)
-        if self.view.writer and not self.roll_call.knows(self.view.writer):
-            self.drop([self.view.writer])
+            self.actions += self.roll_call.expect(member.node)
+        if (writer := self.view.writer) and (writer in self.view.dropped or not self.roll_call.knows(writer)):
+            self._undrop(writer)  # A leader that is evicted drops itself, and cannot name another writer.
+            self._drop(writer)
 
     def _hear(self, report: Report) -> None:
-        self.reports[report.node.id] = report
-        if report.node.id in self.view.dropped:
-            self._change(dropped=tuple(node for node in self.view.dropped if node != report.node.id))
+        node, status, before = report.node, report.status, self.reports.get(report.node.id)
+        self.reports[node.id] = report
+        if node.id in self.view.dropped:
+            self._undrop(node.id)
         if report.counters.restarts > self.view.restarts:
             self._change(restarts=report.counters.restarts)
         if report.counters.round > self.view.round and self.view.phase is Phase.GATHERING:
             self._change(round=report.counters.round, awaited=report.counters.nodes)
-        if report.status.stage is Stage.STORED:
+        if status.defect:
+            self._exclude(Exclusion(node.id, node.name, "defect", f"{node.name} {status.defect.message}"))
+        elif self.view.excluded:
+            self._readmit(node.id, "defect")
+        if status.stage is Stage.STORING and not (before and before.status == status):
+            self._raise_doubt()
+        elif status.stage is Stage.STORED:
             self._change(phase=Phase.CLOSED)
 
-    def drop(self, nodes: Iterable[str]) -> None:
-        for node in nodes:
-            report = self.reports.pop(node, None)
-            if self.view.phase is Phase.CLOSED or node in self.view.dropped:
-                continue
-            # Only the live can be wrongly dropped, and at most a full job of them at once.
-            self._change(dropped=(*self.view.dropped[-2 * self.rules.max_nodes :], node))
-            rank = next((i for i, member in enumerate(self.view.members) if member.node.id == node), None)
-            finished = report is not None and report.status.stage is Stage.DONE and rank != 0
-            if node == self.view.writer and self.view.cause:
-                self._change(phase=Phase.CLOSING, writer=self.leader)
-            elif rank is None:
-                continue
-            elif finished and self.view.phase is Phase.RUNNING:
-                self._change(excused=(*self.view.excused, node))
-            elif node == self.view.writer or self.view.phase in (Phase.RUNNING, Phase.STOPPING):
-                # A loss explains every failure of its round. A real one will show again.
-                self._stop(Stop("lost", (self.view.members[rank].node.name,)))
+    def _drop(self, node: str, is_silent: bool = False, is_evicted: bool = False) -> None:
+        report, view = self.reports.pop(node, None), self.view
+        if view.phase is Phase.CLOSED or node in view.dropped:
+            return
+        # Only the live can be wrongly dropped, and at most a full job of them at once.
+        self._change(dropped=(*view.dropped[-2 * self.rules.max_nodes :], node))
+        self._readmit(node, "failures", "defect", "link")
+        if is_silent:
+            self.silent |= {node}
+            self._raise_doubt()
+        rank = next((i for i, member in enumerate(view.members) if member.node.id == node), None)
+        finished = report is not None and report.status.stage is Stage.DONE and rank != 0
+        if node == view.writer and view.cause:
+            self._change(phase=Phase.CLOSING, writer=self.leader)
+        elif rank is None:
+            return
+        elif finished and view.phase is Phase.RUNNING:
+            self._change(excused=(*view.excused, node))
+        elif view.phase is Phase.STOPPING and view.is_eviction and not is_evicted:
+            return  # The workers are getting their grace period, and the leader must go on allowing for it.
+        elif node == view.writer or view.phase in (Phase.RUNNING, Phase.STOPPING):
+            # A loss explains every failure of its round. A real one will show again.
+            self._stop(Stop("evicted" if is_evicted else "lost", (view.members[rank].node.name,)))
+
+    def _undrop(self, node: str) -> None:
+        self.silent -= {node}
+        self._change(dropped=tuple(other for other in self.view.dropped if other != node))
 
     def settle(self) -> None:
         rules_of = {
@@ -170,16 +186,19 @@ class _Turn:
             Phase.CLOSING: self._while_closing,
         }
         phase = None
-        while phase is not self.view.phase:
+        while phase is not self.view.phase and self.leader not in self.view.dropped:
             phase, self.timers = self.view.phase, Timers(self._earlier_deadlines, self.now)
             if phase in rules_of:
                 rules_of[phase]()
 
     def _while_gathering(self) -> None:
-        rules, ready, unfit = self.rules, self._ready(), self._at_stage(Stage.UNFIT)
+        if self._awaits_the_arbiter():
+            return
+        rules, nodes = self.rules, self.nodes
+        ready, unfit = nodes.ready(), nodes.at_stage(Stage.UNFIT)
         twins = [n for n, count in Counter(m.node.number for m in ready).items() if rules.static and count > 1]
-        seats = len({member.node.number for member in ready}) if rules.static else len(ready)
-        if seats < rules.min_nodes <= seats + len(self._at_stage(Stage.PREPARING)):
+        seats = len({member.node.number for member in ready} if rules.static else nodes.connected(ready)[0])
+        if seats < rules.min_nodes <= seats + len(nodes.at_stage(Stage.PREPARING)):
             timed_out = self._has_lasted("preparation", max(rules.join_timeout, PREPARATION_PATIENCE))
         else:
             timed_out = self._has_lasted("join", rules.join_timeout)
@@ -188,34 +207,54 @@ class _Turn:
             names = " and ".join(member.node.name for member in ready if member.node.number == twins[0])
             text = f"{names} both have node rank {twins[0]}: give each node its own PET_NODE_RANK."
             self._fail(Failure("setup", text, self.now.wall))
-        elif seats >= rules.min_nodes and not twins and not self._at_stage(Stage.STORING):
-            everyone = len(ready) + len(unfit) >= self.view.awaited
+        elif seats >= rules.min_nodes and not twins and not nodes.at_stage(Stage.STORING):
+            barred = sum(exclusion.kind != "link" for exclusion in self.view.excluded)
+            everyone = len(ready) + len(unfit) + barred >= self.view.awaited
             if everyone or timed_out or self._has_lasted("last call", rules.last_call):
-                self._start(ready[: rules.max_nodes])
+                self._start_if_linked(ready)
         elif unfit and not ready and (len(unfit) >= rules.expected_nodes or timed_out):
             self._fail(first_cause(report.status.failure for report in unfit if report.status.failure))
+        else:
+            self._while_short(timed_out)
+        if self.view.phase is Phase.GATHERING and (ready or unfit or self.view.excluded):
+            self._notify(self.nodes.shortfall())
+
+    def _while_short(self, timed_out: bool) -> None:
+        rules, nodes = self.rules, self.nodes
+        broken = [(r.node, r.status.defect) for r in nodes.at_stage(Stage.BROKEN) if r.status.defect]
+        is_needed = broken and max(rules.expected_nodes, len(self.reports)) - len(broken) < rules.min_nodes
+        may_mend = any(defect.recoverable for _, defect in broken)
+        is_in_the_way = len(self.reports) < rules.min_nodes <= len(self.reports) + len(self.roll_call.unreachable)
+        if is_needed and (not may_mend or self._has_lasted("stuck", STUCK_PATIENCE)):
+            self._fail(self._blame_defect(*min(broken, key=lambda each: each[1].recoverable)))
+        elif is_in_the_way and rules.may_resign and self._has_lasted("in the way", self.rules.silence / 2):
+            self.actions.append(Resign("it cannot reach nodes that can reach the store"))
+        elif timed_out and (suspects := [e.node_id for e in self.view.excluded if e.kind == "failures"]):
+            self._readmit(suspects[0], "failures")  # They are the job's last chance.
+            self._while_gathering()
         elif timed_out:
-            text = f"Gave up after join_timeout={rules.join_timeout:g} s: {self._shortfall(ready)}"
+            text = f"Gave up after join_timeout={rules.join_timeout:g} s: {nodes.shortfall()}"
             self._fail(Failure("timeout", text, self.now.wall, recoverable=True))
-        if self.view.phase is Phase.GATHERING and (ready or unfit):
-            notice = self._shortfall(ready)
-            if notice != self.view.notice and self._has_lasted(f"notice after {self.view.notice}", NOTICE_INTERVAL):
-                self._change(notice=notice)
+
+    def _blame_defect(self, node: Node, defect: Failure) -> Failure:
+        if defect.recoverable and (cause := self.view.cause):
+            note = f"The job cannot start again, since {node.name} {defect.message}."
+            return replace(cause, message=f"{cause.message}\n{note}", recoverable=True)
+        return replace(defect, host=node.name)
 
     def _while_running(self) -> None:
-        members = self.view.members
-        failures = self._failures()
-        done = sum(self._stage_in_round(m) is Stage.DONE or m.node.id in self.view.excused for m in members)
-        newcomers = self._ready() if len(members) < self.rules.max_nodes and not done else []
+        nodes, members, strike = self.nodes, self.view.members, self.view.strike
+        failures, done = nodes.failures(), sum(map(nodes.is_done, members))
+        newcomers = nodes.newcomers() if len(members) < self.rules.max_nodes and not done else []
+        if strike and strike.step < 0 and self._has_lasted("steady", STEADY_ROUND):
+            self._change(strike=None)
         if failures:
             cause = first_cause(failures)
             if not cause.symptom or self._has_lasted("symptom", SYMPTOM_PATIENCE):
                 self._stop(Stop("failure"), cause)
         elif done == len(members):
             self._change(phase=Phase.CLOSING, writer=members[0].node.id, cause=None)
-        elif quitter := next(
-            (m for m in members if self._has_moved_on(m) and m.node.id not in self.view.excused), None
-        ):
+        elif quitter := next((m for m in members if nodes.has_moved_on(m) and not nodes.is_done(m)), None):
             self._stop(Stop("asked", (quitter.node.name,)))
         elif newcomers:
             full = len(members) + len(newcomers) >= self.rules.max_nodes
@@ -223,89 +262,104 @@ class _Turn:
                 self._stop(Stop("joined", tuple(member.node.name for member in newcomers)))
 
     def _while_stopping(self) -> None:
-        members = self.view.members
-        if late := [m.node.id for m in members if m.node.id not in self.view.dropped and not self._has_moved_on(m)]:
-            if not self._has_lasted("stop", 3 * self.rules.silence):
+        nodes, members = self.nodes, self.view.members
+        if late := [m.node.id for m in members if m.node.id not in self.view.dropped and not nodes.has_moved_on(m)]:
+            if not self._has_lasted("stop", 3 * self.rules.silence + self.rules.grace + KILL_TIMEOUT):
                 return
-            self.drop(late)
-        cause = self.view.cause
-        if cause is not None:
-            cause = first_cause([cause, *self._failures()])
+            for node in late:
+                self._drop(node, is_silent=True)
+        if (cause := self.view.cause) is not None:
+            cause = first_cause([cause, *nodes.failures()])
             if cause.kind == "hang":
-                cause = explain_hang(cause, (s for m in members if (own := self._status(m)) for s in own.stacks))
+                cause = explain_hang(cause, (s for m in members if (own := nodes.status(m)) for s in own.stacks))
             if self.view.restarts >= self.rules.max_restarts or cause.kind == "setup":
                 return self._fail(cause)
             self._change(restarts=self.view.restarts + 1, cause=cause)
+            self._strike(cause)
         self._change(phase=Phase.GATHERING, awaited=0)
 
     def _while_closing(self) -> None:
         writer = self.reports.get(self.view.writer)
-        if writer and writer.status.stage is Stage.STORING:
+        if writer and writer.status.stage is Stage.STORING and not self._awaits_the_arbiter():
             self._change(phase=Phase.STORING)
 
-    def _start(self, members: list[Member]) -> None:
+    def _strike(self, cause: Failure) -> None:
+        """Excludes a node that has the first cause twice running, with no progress between."""
+        node = next((m.node for m in self.view.members if m.node.name == cause.host and not cause.symptom), None)
+        last, step = self.view.strike, self.nodes.newest_step()
+        self._change(strike=node and Strike(node.id, step))
+        if not (node and last and last.node_id == node.id and step <= last.step):
+            return
+        if sum(member.node.id != node.id for member in self.nodes.ready()) >= self.rules.min_nodes:
+            why = f"the first cause was on {node.name} twice running, with no progress between"
+            self._exclude(Exclusion(node.id, node.name, "failures", why))
+
+    def _start_if_linked(self, ready: list[Member]) -> None:
+        followers = [member.node for member in ready if member.node.id != self.leader]
+        if len(followers) > 1 and not {node.id for node in followers} <= {node.id for node in self.view.probe.nodes}:
+            self._probe()
+        late = [node.id for node in followers if self.reports[node.id].links.probe_id != self.view.probe.id]
+        if late and len(followers) > 1:
+            if self._has_lasted(f"probe {self.view.probe.id}", 3 * self.rules.silence):
+                for node in late:
+                    self._drop(node, is_silent=True)
+                self._while_gathering()
+            return
+        members, cut_off = self.nodes.connected(ready)
         number = 1 + max(self.view.round, *(report.counters.round for report in self.reports.values()))
-        round_id = f"{number}-{self.leader}"
+        self.silent = frozenset()
         self._change(
-            phase=Phase.RUNNING, round=number, round_id=round_id, members=tuple(members), notice="", excused=()
+            phase=Phase.RUNNING,
+            round=number,
+            round_id=f"{number}-{self.leader}",
+            members=tuple(members[: self.rules.max_nodes]),
+            notice="",
+            excused=(),
+            excluded=(*(exclusion for exclusion in self.view.excluded if exclusion.kind != "link"), *cut_off),
+            probe=Probe(self.view.probe.id),
         )
+
+    def _probe(self) -> None:
+        nodes = tuple(report.node for report in self.reports.values() if report.node.id != self.leader)
+        self._change(probe=Probe(f"{self.leader} {self.now.monotonic}", nodes) if len(nodes) > 1 else Probe())
 
     def _stop(self, stop: Stop, cause: Failure | None = None) -> None:
         self._change(phase=Phase.STOPPING, stop=stop, cause=cause, writer="")
+        self._probe()  # While the workers are stopped, so that it adds nothing to a restart.
 
     def _fail(self, cause: Failure) -> None:
         self._change(phase=Phase.CLOSING, cause=cause, stop=Stop("failure"), writer=self.leader)
+
+    def _raise_doubt(self) -> None:
+        self.doubt += self.rules.arbiter == "ledger"
+
+    def _awaits_the_arbiter(self) -> bool:
+        """Whether another node may have taken the job over. If that stays open, this one steps down."""
+        rules, silent = self.rules, sum(member.node.id in self.silent for member in self.view.members)
+        if self.confirmed < self.doubt:
+            why, patience = "the blob store has not confirmed that this side still has the job", 2 * rules.silence
+        elif rules.arbiter == "majority" and 2 * silent > len(self.view.members):
+            why, patience = "most of the last round's nodes are silent, and may have gone on", rules.join_timeout
+        else:
+            return False
+        self._notify(why)
+        if self._has_lasted("doubt", patience):
+            self.actions.append(Resign(why))
+        return True
+
+    def _exclude(self, exclusion: Exclusion) -> None:
+        if exclusion not in self.view.excluded:
+            self._change(excluded=(*self.view.excluded, exclusion))
+
+    def _readmit(self, node_id: str, *kinds: str) -> None:
+        self._change(excluded=tuple(e for e in self.view.excluded if e.node_id != node_id or e.kind not in kinds))
+
+    def _notify(self, notice: str) -> None:
+        if notice != self.view.notice and self._has_lasted(f"notice after {self.view.notice}", NOTICE_INTERVAL):
+            self._change(notice=notice)
 
     def _change(self, **changes: object) -> None:
         self.view = replace(self.view, **changes)
 
     def _has_lasted(self, condition: str, seconds: float) -> bool:
         return self.timers.has_lasted(f"{self.view.round} {self.view.phase.value} {condition}", seconds)
-
-    def _at_stage(self, stage: Stage) -> list[Report]:
-        return [report for report in self.reports.values() if report.status.stage is stage]
-
-    def _ready(self) -> list[Member]:
-        """The nodes with an unused offer, in rank order. Those without a number keep their order of arrival."""
-        used = {member.offer.id for member in self.view.members}
-        offers = ((report.node, report.status.offer) for report in self._at_stage(Stage.READY))
-        ready = [Member(node, offer) for node, offer in offers if offer and offer.id not in used]
-        return sorted(ready, key=lambda member: (member.node.number is None, member.node.number or 0))
-
-    def _status(self, member: Member) -> NodeStatus | None:
-        report = self.reports.get(member.node.id)
-        return report.status if report else None
-
-    def _has_moved_on(self, member: Member) -> bool:
-        status = self._status(member)
-        return status is not None and (status.offer is None or status.offer.id != member.offer.id)
-
-    def _stage_in_round(self, member: Member) -> Stage | None:
-        status = self._status(member)
-        return status.stage if status and not self._has_moved_on(member) else None
-
-    def _failures(self) -> list[Failure]:
-        """A `READY` report carries the failure of the round before its offer."""
-        return [
-            status.failure
-            for member in self.view.members
-            if (status := self._status(member))
-            and status.failure
-            and (status.stage is Stage.FAILED or self._has_moved_on(member))
-        ]
-
-    def _shortfall(self, ready: list[Member]) -> str:
-        text = f"{len(ready)} of at least {self.rules.min_nodes} nodes are ready"
-        if missing := self._missing([member.node for member in ready]):
-            text += f"; missing: {list_names(missing)}"
-        for report in self._at_stage(Stage.UNFIT)[:1]:
-            text += f"; {report.status.failure.headline}" if report.status.failure else ""
-        return text
-
-    def _missing(self, here: list[Node]) -> list[str]:
-        numbers = {node.number for node in here}
-        if here and None not in numbers:
-            label = "node rank " if self.rules.static else "worker-"
-            return [f"{label}{number}" for number in range(self.rules.expected_nodes) if number not in numbers]
-        names = {node.name for node in here}
-        return [member.node.name for member in self.view.members if member.node.name not in names]

@@ -59,6 +59,8 @@ class Node(Message, frozen=True):
     """The pod's number or the node's rank, which orders the ranks."""
     host: str = ""
     heartbeat_port: int = 0
+    store_port: int = 0
+    """Already listening, in case this node takes the c10d store over."""
 
 
 class Offer(Message, frozen=True):
@@ -70,11 +72,16 @@ class Offer(Message, frozen=True):
     """Already listening, in case this node gets rank 0 and must host the workers' store."""
     checkpoints: Any = None
     """What the node's checkpoint server holds, for the other servers to read."""
+    step: int = -1
+    """The newest that the node's workers have saved, which tells whether the job gets anywhere."""
 
 
 class Stage(str, Enum):
     PREPARING = "preparing"
     UNFIT = "unfit"
+    """It cannot start, and keeps trying."""
+    BROKEN = "broken"
+    """It must not run workers, because of its `defect`."""
     READY = "ready"
     RUNNING = "running"
     FAILED = "failed"
@@ -82,6 +89,7 @@ class Stage(str, Enum):
     STORING = "storing"
     STORED = "stored"
     LEFT = "left"
+    EVICTED = "evicted"
 
 
 class NodeStatus(Message, frozen=True):
@@ -89,6 +97,22 @@ class NodeStatus(Message, frozen=True):
     offer: Offer | None = None
     failure: Failure | None = None
     stacks: tuple[Stack, ...] = ()
+    defect: Failure | None = None
+    """One that is recoverable may pass by itself."""
+
+
+class Probe(Message, frozen=True):
+    """Asks these nodes whether they reach each other."""
+
+    id: str = ""
+    nodes: tuple[Node, ...] = ()
+
+
+class Links(Message, frozen=True):
+    """A node's answer to a probe. It goes on trying the nodes that it could not reach."""
+
+    probe_id: str = ""
+    unreachable: tuple[str, ...] = ()
 
 
 class JobCounters(Message, frozen=True):
@@ -109,6 +133,7 @@ class Report(Message, frozen=True):
     node: Node
     status: NodeStatus
     counters: JobCounters = JobCounters()
+    links: Links = Links()
 
 
 class Member(Message, frozen=True):
@@ -131,7 +156,7 @@ class Phase(str, Enum):
         return self in (Phase.CLOSING, Phase.STORING, Phase.CLOSED)
 
 
-StopKind = Literal["failure", "lost", "joined", "asked", "store_lost"]
+StopKind = Literal["failure", "lost", "evicted", "joined", "asked", "store_lost"]
 
 
 class Stop(Message, frozen=True):
@@ -139,9 +164,14 @@ class Stop(Message, frozen=True):
 
     kind: StopKind
     nodes: tuple[str, ...] = ()
-    """The names of the nodes that were lost, joined or asked."""
+    """The names of the nodes that were lost, were evicted, joined or asked."""
 
-    WORDS: ClassVar[dict[StopKind, str]] = {"lost": "is gone", "joined": "joined", "asked": "asked for a new round"}
+    WORDS: ClassVar[dict[StopKind, str]] = {
+        "lost": "is gone",
+        "evicted": "got SIGTERM and is gone",
+        "joined": "joined",
+        "asked": "asked for a new round",
+    }
 
     def describe(self, failure: Failure | None) -> str:
         if failure:
@@ -155,6 +185,24 @@ class Outage(Message, frozen=True):
     why: str
     hopeless: bool = False
     """Waiting will not help, as with a wrong password."""
+    job_goes_on: bool = False
+    """The job is known to be running without this node, which so has no reason to give up."""
+
+
+class Exclusion(Message, frozen=True):
+    """A node that stays in the job, and gets no place in its rounds."""
+
+    node_id: str
+    name: str
+    kind: Literal["failures", "defect", "link"]
+    why: str
+
+
+class Strike(Message, frozen=True):
+    """The node of the last first cause, and the newest step that had been saved by then."""
+
+    node_id: str
+    step: int
 
 
 class View(Message, frozen=True):
@@ -176,6 +224,20 @@ class View(Message, frozen=True):
     """Nodes that count as gone until they report again."""
     excused: tuple[str, ...] = ()
     """Members that went after their workers had finished, and that the round can do without."""
+    excluded: tuple[Exclusion, ...] = ()
+    strike: Strike | None = None
+    probe: Probe = Probe()
+    term: int = 0
+    """It grows with each change of the c10d store's host that goes through the ledger."""
+
+    @property
+    def serial(self) -> int:
+        """Unlike the round's number, it is never given out twice, even by a host that is cut off and replaced."""
+        return self.term * 1_000_000 + self.round
+
+    @property
+    def is_eviction(self) -> bool:
+        return self.stop is not None and self.stop.kind == "evicted"
 
     def rank_of(self, offer: Offer | None) -> int | None:
         return next((i for i, member in enumerate(self.members) if offer and member.offer.id == offer.id), None)

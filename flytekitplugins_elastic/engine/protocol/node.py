@@ -2,7 +2,7 @@
 
     prepare -> offer -> run workers -> stop them -> offer ...     while the job goes on
     stop workers -> flush -> convert -> ask -> store -> exit      when it ends; only the writer does all of it
-    leave -> stop workers -> flush -> exit                        when this node has to go
+    hand over -> leave -> stop workers -> flush -> exit           when this node is evicted
 
 An event only changes what the node knows. What it does next follows from the state alone, so events may come in any
 order. Each action that takes time is answered by an event, and nothing here waits.
@@ -11,12 +11,10 @@ order. Each action that takes time is answered by an event, and nothing here wai
 from __future__ import annotations
 
 import copy
-from enum import Enum, auto
-
-from msgspec import Struct
 
 from . import node_io as io
-from .messages import Failure, JobCounters, Message, NodeStatus, Outage, Phase, Stack, Stage, View
+from .messages import Failure, NodeStatus, Outage, Phase, Stage, View
+from .node_state import NodeRules, NodeState, Progress, Workers, Writing
 from .seat import Seat
 from .timers import Now, Timers
 
@@ -34,78 +32,7 @@ STORE_PAUSES = (1.0, 2.0, 4.0, 8.0)
 """Between the attempts at storing the result."""
 FIRST_REMINDER, SLOW_START, REMINDER_INTERVAL = 2.0, 30.0, 60.0
 _PREPARING = "this node is still loading its inputs and libraries"
-
-
-class NodeRules(Message, frozen=True):
-    node_id: str
-    join_timeout: float
-    close_timeout: float
-    grace: float
-    outage_spares_workers: bool = False
-    """Whether the store is apart from the job, so that workers can train on without it."""
-
-
-class Progress(Enum):
-    NOT_BEGUN = auto()
-    DUE = auto()
-    """It has failed and is to be tried again, or it waits for its turn."""
-    UNDER_WAY = auto()
-    DONE = auto()
-
-
-class Workers(Enum):
-    NONE = auto()
-    RUNNING = auto()
-    HALTED = auto()
-    """Hung, and standing still. Their end would fail the other nodes' workers before those are looked at."""
-    STOPPING = auto()
-
-
-class Writing(Enum):
-    NOT_BEGUN = auto()
-    CONVERTING = auto()
-    ASKING = auto()
-    """The leader is asked once more, since this node may have been replaced while it converted."""
-    STORING = auto()
-    PAUSED = auto()
-    STORED = auto()
-
-
-class NodeState(Struct):
-    view: View = View()
-    outage: Outage | None = None
-    counters: JobCounters = JobCounters()
-    status: NodeStatus = NodeStatus(Stage.PREPARING)
-
-    preparing: Progress = Progress.NOT_BEGUN
-    seat: Seat | None = None
-    is_offering: bool = False
-    workers: Workers = Workers.NONE
-    failure: Failure | None = None
-    stacks: tuple[Stack, ...] = ()
-    """With `failure`, how the last round's workers fared. The next offer carries both."""
-
-    flushing: Progress = Progress.NOT_BEGUN
-    writing: Writing = Writing.NOT_BEGUN
-    verdict: Failure | None = None
-    """The error that this node writes, if it writes one."""
-    store_failures: int = 0
-    store_trouble: str = ""
-
-    looking: Progress = Progress.NOT_BEGUN
-    claiming: Progress = Progress.NOT_BEGUN
-    giving_up: str = ""
-    """Why this node no longer waits for the job."""
-    is_evicted: bool = False
-    exit: io.Exit | None = None
-    """Set once the node has left the job. It exits when its workers are gone."""
-
-    deadlines: dict[str, float] = {}
-    wake_at: float | None = None
-
-    @property
-    def has_rank_zero(self) -> bool:
-        return self.seat is not None and self.seat.round_id is not None and self.view.rank_of(self.seat.offer) == 0
+_STUCK = "has a worker that SIGKILL does not end: a driver or a disk may be stuck"
 
 
 def step(rules: NodeRules, state: NodeState, event: io.NodeEvent, now: Now) -> tuple[NodeState, list[io.NodeAction]]:
@@ -144,10 +71,12 @@ class _Turn:
                 state.failure, state.stacks = None, ()
             case io.WorkersEnded(failure) if state.workers is Workers.RUNNING:
                 self._post(NodeStatus(Stage.FAILED if failure else Stage.DONE, state.status.offer, failure))
-            case io.WorkersStopped(failure, stacks, halted):
-                state.workers = Workers.HALTED if halted else Workers.NONE
+            case io.WorkersStopped(failure, stacks, halted, stuck):
+                state.workers = Workers.STUCK if stuck else Workers.HALTED if halted else Workers.NONE
                 if state.seat and state.seat.round_id:
                     state.failure, state.stacks = failure, stacks
+            case io.HandedOver():
+                state.handing_over = Progress.DONE
             case io.Flushed():
                 state.flushing = Progress.DONE
             case io.Converted():
@@ -176,7 +105,7 @@ class _Turn:
 
     def act(self) -> None:
         state = self.state
-        if state.is_evicted and not self._is_nearly_over():
+        if state.is_evicted and state.exit is None and not self._is_nearly_over() and self._has_handed_over():
             self._leave(io.Exit("evicted"), flush=True)
         if state.exit is None and state.writing is not Writing.NOT_BEGUN:
             self._write()
@@ -197,7 +126,11 @@ class _Turn:
     def _work(self) -> None:
         state, view = self.state, self.state.view
         self._look_out()
-        if state.preparing is not Progress.DONE:
+        if self.rules.defect or state.workers is Workers.STUCK:
+            if state.status.stage is not Stage.BROKEN:
+                defect = self.rules.defect or Failure("exit", _STUCK, self.now.wall, recoverable=True)
+                self._post(NodeStatus(Stage.BROKEN, None, state.failure, state.stacks, defect))
+        elif state.preparing is not Progress.DONE:
             is_due = state.preparing is Progress.DUE and self.timers.is_due("unfit", PREPARE_INTERVAL)
             if state.preparing is Progress.NOT_BEGUN or is_due:
                 state.preparing = Progress.UNDER_WAY
@@ -207,7 +140,9 @@ class _Turn:
         elif state.seat is None or state.seat.is_spent(view):
             if state.workers is Workers.RUNNING:
                 is_hung = view.cause is not None and view.cause.kind == "hang"
-                self._stop_workers(io.HaltWorkers() if is_hung else io.StopWorkers(RESTART_GRACE))
+                # Pods are often evicted together, so this one's signal may be on its way.
+                grace = self.rules.grace if view.is_eviction else RESTART_GRACE
+                self._stop_workers(io.HaltWorkers() if is_hung else io.StopWorkers(grace))
             else:
                 state.is_offering = True
                 self.actions.append(io.MakeOffer())
@@ -283,13 +218,14 @@ class _Turn:
 
     def _outage(self) -> Outage | None:
         is_dropped = self.rules.node_id in self.state.view.dropped
-        return self.state.outage or (Outage("the job's leader cannot reach this node") if is_dropped else None)
+        dropped = Outage("the job's leader cannot reach this node", job_goes_on=True)
+        return self.state.outage or (dropped if is_dropped else None)
 
     def _hopeless_outage(self) -> str | None:
         outage, limit = self._outage(), self.rules.join_timeout
         if outage and outage.hopeless:
             return outage.why
-        if outage and self.timers.has_lasted("outage", limit):
+        if outage and not outage.job_goes_on and self.timers.has_lasted("outage", limit):
             return f"Gave up after join_timeout={limit:g} s: {outage.why}"
         return None
 
@@ -314,12 +250,20 @@ class _Turn:
         is_stored = state.view.phase is Phase.CLOSED or state.writing in (Writing.STORING, Writing.STORED)
         return is_stored and not self.timers.has_lasted("eviction", self.rules.grace)
 
+    def _has_handed_over(self) -> bool:
+        """The job goes on meanwhile. It gets a third of the grace period, which leaves time for the workers."""
+        state = self.state
+        if state.handing_over is Progress.NOT_BEGUN:
+            state.handing_over = Progress.UNDER_WAY
+            self.actions.append(io.HandOver())
+        return state.handing_over is Progress.DONE or self.timers.has_lasted("handing over", self.rules.grace / 3)
+
     def _leave(self, ending: io.Exit, flush: bool = False) -> None:
         """The others hear first, so that they need not wait out this node's grace period."""
         state = self.state
         if state.exit is None:
             state.exit = ending
-            self.actions.append(io.Leave())
+            self.actions.append(io.Leave(is_evicted=ending.kind == "evicted"))
             if flush and state.flushing is Progress.NOT_BEGUN:
                 state.flushing = Progress.DUE
 
@@ -335,10 +279,11 @@ class _Turn:
         state = self.state
         if state.workers in (Workers.RUNNING, Workers.HALTED):
             self._stop_workers(io.StopWorkers(grace))
-        elif state.workers is Workers.NONE and state.flushing is Progress.DUE:
+        is_down = state.workers in (Workers.NONE, Workers.STUCK)
+        if is_down and state.flushing is Progress.DUE:
             state.flushing = Progress.UNDER_WAY
             self.actions.append(io.Flush())
-        return state.workers is Workers.NONE and state.flushing is not Progress.UNDER_WAY
+        return is_down and state.flushing is not Progress.UNDER_WAY
 
     def _stop_workers(self, action: io.StopWorkers | io.HaltWorkers) -> None:
         self.state.workers = Workers.STOPPING
@@ -361,8 +306,9 @@ class _Turn:
     def _remind(self) -> None:
         why = self._waiting_for()
         patience = SLOW_START if why == _PREPARING else FIRST_REMINDER  # Most waits are over by then.
-        if why and self.timers.has_lasted(f"waiting: {why}", patience):
-            self.timers.restart(f"waiting: {why}", REMINDER_INTERVAL)
+        topic = f"waiting: {why.partition(': ')[0]}"  # What follows may change with each attempt.
+        if why and self.timers.has_lasted(topic, patience):
+            self.timers.restart(topic, REMINDER_INTERVAL)
             self.actions.append(io.SayWaiting(why))
 
     def _waiting_for(self) -> str:

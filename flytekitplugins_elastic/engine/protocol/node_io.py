@@ -49,6 +49,16 @@ class WorkersStopped(Message, frozen=True):
     failure: Failure | None = None
     stacks: tuple[Stack, ...] = ()
     halted: bool = False
+    stuck: bool = False
+    """SIGKILL has not ended them all. This event comes again if it ever does."""
+
+
+class HandOver(Message, frozen=True):
+    """Finish copying to another node what only this one holds."""
+
+
+class HandedOver(Message, frozen=True):
+    pass
 
 
 class Flush(Message, frozen=True):
@@ -110,6 +120,8 @@ class SayWaiting(Message, frozen=True):
 class Leave(Message, frozen=True):
     """Tell the job that this node is gone."""
 
+    is_evicted: bool = False
+
 
 class Exit(Message, frozen=True):
     kind: ExitKind
@@ -134,8 +146,8 @@ class Crashed(Message, frozen=True):
 
 
 _Answer = Prepared | Offered | WorkersStopped | Flushed | Converted | Stored | StoreFailed | Looked | Claimed
-NodeEvent = View | Outage | WorkersEnded | Tick | Evicted | Interrupted | Crashed | _Answer
+NodeEvent = View | Outage | WorkersEnded | HandedOver | Tick | Evicted | Interrupted | Crashed | _Answer
 
-SlowAction = Prepare | MakeOffer | StopWorkers | HaltWorkers | Flush | Convert | Store | Look | Claim
+SlowAction = Prepare | MakeOffer | StopWorkers | HaltWorkers | HandOver | Flush | Convert | Store | Look | Claim
 """Each is answered by one event."""
 NodeAction = SlowAction | StartWorkers | Post | SayWaiting | Leave | Exit

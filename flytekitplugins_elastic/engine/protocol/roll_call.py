@@ -29,6 +29,8 @@ class Answered(Message, frozen=True):
 
 class Lost(Message, frozen=True):
     node_id: str
+    is_silent: bool = False
+    """It may be alive, on the other side of a partition."""
 
 
 class Suspected(Message, frozen=True):
@@ -42,9 +44,12 @@ class RollCall(Struct):
     watched: dict[str, Node] = {}
     answering: set[str] = set()
     held_back: dict[str, Report] = {}
+    unreachable: set[str] = set()
+    """Nodes whose reports arrive, and whose heartbeat servers do not answer."""
 
     def copy(self) -> RollCall:
-        return RollCall(self.leader, dict(self.watched), set(self.answering), dict(self.held_back))
+        sets = set(self.answering), dict(self.held_back), set(self.unreachable)
+        return RollCall(self.leader, dict(self.watched), *sets)
 
     def knows(self, node_id: str) -> bool:
         return node_id == self.leader or node_id in self.watched
@@ -52,8 +57,10 @@ class RollCall(Struct):
     def has_answered(self, node_id: str) -> bool:
         return node_id == self.leader or node_id in self.answering
 
-    def hold_back(self, report: Report) -> list[Watch]:
+    def hold_back(self, report: Report, was_dropped: bool) -> list[Watch]:
         self.held_back[report.node.id] = report
+        if was_dropped:
+            self.unreachable.add(report.node.id)
         return self._watch(report.node, suspect=False)
 
     def expect(self, node: Node) -> list[Watch]:
@@ -63,12 +70,19 @@ class RollCall(Struct):
     def admit(self, node_id: str) -> Report | None:
         if node_id in self.watched:
             self.answering.add(node_id)
+            self.unreachable.discard(node_id)
         return self.held_back.pop(node_id, None)
 
     def suspect(self, node_id: str) -> list[Watch]:
+        self.unreachable.discard(node_id)
         return [Watch(self.watched[node_id], suspect=True)] if node_id in self.watched else []
 
-    def forget(self, node_id: str) -> list[Unwatch]:
+    def forget(self, lost: Lost) -> list[Unwatch]:
+        node_id = lost.node_id
+        if lost.is_silent and node_id in self.held_back:
+            self.unreachable.add(node_id)
+        elif not lost.is_silent:
+            self.unreachable.discard(node_id)
         self.answering.discard(node_id)
         self.held_back.pop(node_id, None)
         return [Unwatch(node_id)] if self.watched.pop(node_id, None) else []

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..spec import JoinSpec
-from .c10d import C10dMembership
+from .c10d_endpoint import EndpointMembership
+from .c10d_ledger import LedgerMembership
 from .membership import Listener, Membership, SoloMembership
 from .torch_adapter import TorchAdapter
 
@@ -17,4 +18,6 @@ def open_membership(spec: JoinSpec, listener: Listener) -> Membership:
         from .etcd import EtcdMembership  # Only a job that uses the client pays for it.
 
         return EtcdMembership(spec, listener)
-    return C10dMembership(spec, listener)
+    if spec.fails_over and spec.ledger:
+        return LedgerMembership(spec, listener, spec.ledger)
+    return EndpointMembership(spec, listener)

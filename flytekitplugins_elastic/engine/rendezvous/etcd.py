@@ -23,15 +23,16 @@ import msgspec
 from msgspec.structs import replace
 
 from ...config import Endpoint
+from ...log import logger
 from ...sockets import EVERY_ADDRESS, address_facing, is_loopback
 from ...threads import is_set_within, start_task, start_thread
-from ..protocol.leader import LeaderEvent, Publish
+from ..protocol.leader_io import Confirm, LeaderEvent, Publish, Resign
 from ..protocol.messages import Node, Outage, Phase, Report, View
 from ..protocol.roll_call import Suspected
 from ..spec import JoinSpec
 from .etcd_client import Change, Connection, EtcdError
 from .heartbeats import HeartbeatServer, await_loss
-from .leadership import Leadership
+from .leadership import Leadership, Mandate
 from .membership import Listener, Membership
 
 DEFAULT_PORT = 2379
@@ -44,6 +45,7 @@ class _Term:
 
     decided: View | None = None
     published: View | None = None
+    is_resigned: bool = False
 
 
 class EtcdMembership(Membership):
@@ -74,9 +76,11 @@ class EtcdMembership(Membership):
         self._view: View | None = None
         self._term: _Term | None = None
         self._leader_entry: bytes | None = None
+        self._abstains_until = 0.0
         start_thread("etcd", self._stay_connected)
 
     async def leave(self) -> None:
+        await super().leave()
         if self._leadership and self._job_is_over:
             await self._leadership.outlast_the_others()
         self._leaving.set()
@@ -91,12 +95,17 @@ class EtcdMembership(Membership):
         self._inbox.put(None)
 
     def _start_leading(self, term: _Term, inherited: View | None, reports: list[Report]) -> None:
-        def publish(action: Publish) -> None:
-            term.decided = action.view
+        def perform(action: Publish | Confirm | Resign) -> None:
+            if isinstance(action, Publish):
+                term.decided = action.view
+            elif isinstance(action, Resign) and not term.is_resigned:
+                term.is_resigned = True
+                logger.warning("this node steps down as the leader, since %s", action.why)
             self._inbox.put(None)
 
         if not self._leaving.is_set():
-            self._leadership = Leadership(self.spec, self.node.id, publish, inherited, reports)
+            mandate = Mandate(inherited, may_resign=self._may_resign)
+            self._leadership = Leadership(self.spec, self.node.id, perform, mandate, reports)
 
     def _tell_leader(self, event: LeaderEvent) -> None:
         if self._leadership:
@@ -166,6 +175,10 @@ class EtcdMembership(Membership):
             if time.monotonic() >= renewal:
                 self._renew_leases(etcd)
                 renewal = time.monotonic() + self.timeouts.keep_alive_interval
+            if self._term and self._term.is_resigned:
+                etcd.revoke(self._lease)  # The leader's key goes with it.
+                self._abstains_until = time.monotonic() + self.timeouts.silence
+                return self._step_down()
             if self._leader_entry == self._own_entry:
                 if not following_nodes:
                     self._lead(etcd.follow(f"{self._prefix}nodes/", inbox.put))
@@ -177,7 +190,7 @@ class EtcdMembership(Membership):
                     return
             self._post_newest(etcd)
             self._campaign(etcd)
-            self.operations, etcd.requests = self.operations + etcd.requests, 0
+            self._operations, etcd.requests = self._operations + etcd.requests, 0
             with contextlib.suppress(queue.Empty):
                 self._apply(inbox.get(timeout=max(0, renewal - time.monotonic())))
                 while True:
@@ -206,7 +219,7 @@ class EtcdMembership(Membership):
             raise news
         if news is None:
             return
-        self.operations += 1
+        self._operations += 1
         with contextlib.suppress(msgspec.DecodeError):
             if news.key == self._view_key and news.value:
                 self._view = msgspec.json.decode(news.value, type=View)
@@ -220,7 +233,8 @@ class EtcdMembership(Membership):
 
     def _campaign(self, etcd: Connection) -> None:
         entry = self._leader_entry
-        if not self._is_closed and (entry is None or entry == self._dead_leader_entry):
+        is_vacant = entry is None or entry == self._dead_leader_entry
+        if is_vacant and not self._is_closed and time.monotonic() >= self._abstains_until:
             etcd.put(self._leader_key, self._own_entry, self._lease, only_if=Change(self._leader_key, entry))
             self._leader_entry = b""  # The watch will tell who won.
 

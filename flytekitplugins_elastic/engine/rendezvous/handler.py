@@ -11,8 +11,8 @@ from datetime import timedelta
 
 from torch.distributed import PrefixStore, TCPStore
 from torch.distributed.elastic.rendezvous import (
+    RendezvousClosedError,
     RendezvousConnectionError,
-    RendezvousGracefulExitError,
     RendezvousHandler,
     RendezvousInfo,
     RendezvousParameters,
@@ -21,6 +21,7 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from ...config import LONGEST_WAIT, NodeRange, check_rdzv_configs
+from ...log import logger
 from ...threads import LoopThread, on_crash
 from ..protocol.messages import JobCounters, NodeStatus, Outage, Phase, Stage, View
 from ..protocol.node import KNOCK_INTERVAL
@@ -50,6 +51,7 @@ class Rendezvous(RendezvousHandler):
         self._spec = spec
         self._changed = threading.Condition()
         self._view, self._status, self._counters = View(), NodeStatus(Stage.PREPARING), JobCounters()
+        self._has_view = False
         self._outage: Outage | None = None
         self._outage_began = 0.0
         self._seat: Seat | None = None
@@ -68,6 +70,8 @@ class Rendezvous(RendezvousHandler):
         return True
 
     def next_rendezvous(self) -> RendezvousInfo:
+        if self._seat is None:
+            self._outwait_earlier_run()
         view, rank = self._enter_round()
         address = RendezvousStoreInfo(view.members[0].node.host, view.members[0].offer.store_port)
         timeout = timedelta(seconds=min(self._spec.timeouts.join, LONGEST_WAIT))
@@ -105,6 +109,26 @@ class Rendezvous(RendezvousHandler):
         self._loop = LoopThread("rendezvous")
         self._loop.submit(join()).result()
 
+    def _outwait_earlier_run(self) -> None:
+        """A restarted pod finds the run that it closed itself, for as long as a peer is still in that one."""
+        deadline, is_said = time.monotonic() + self._spec.timeouts.join, False
+        while True:
+            with self._changed:
+                while not self._has_view and not self._hopeless_outage():
+                    self._changed.wait(1)
+            if not self.is_closed() or time.monotonic() > deadline:
+                return
+            if not is_said:
+                logger.info(
+                    "waiting: an earlier run of %r is over, and its other nodes have yet to leave", self.get_run_id()
+                )
+            is_said = True
+            self._loop.submit(self.membership.leave()).result()
+            self._loop.close()
+            time.sleep(1)
+            self._view, self._counters, self._has_view = View(), JobCounters(), False
+            contextvars.copy_context().run(self._join)
+
     def _enter_round(self) -> tuple[View, int]:
         with self._changed:
             seat, store = self._offer()
@@ -112,7 +136,10 @@ class Rendezvous(RendezvousHandler):
                 if view.phase.is_ending:
                     if view.cause:
                         raise RendezvousTimeoutError(view.cause.headline)
-                    raise RendezvousGracefulExitError("The job ended without this node.")
+                    # Not a graceful exit: torchrun crashes on the empty result that it makes of one.
+                    raise RendezvousClosedError(
+                        f"The job {self._spec.job_id!r} is over, since torchrun has ended on another of its nodes."
+                    )
                 if why := self._hopeless_outage():
                     raise RendezvousConnectionError(why)
                 if seat.is_spent(view):
@@ -150,6 +177,7 @@ class Rendezvous(RendezvousHandler):
         with self._changed:
             if isinstance(update, View):
                 self._view, self._outage, self._counters = update, None, self._counters.after(update)
+                self._has_view = True
                 if self.membership.node.id in update.dropped:
                     self._post(self._status)
             else:

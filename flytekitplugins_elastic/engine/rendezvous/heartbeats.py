@@ -18,6 +18,7 @@ from ...config import Timeouts
 from ...log import logger
 from ...sockets import listen
 from ...threads import is_set_within, start_task
+from ..protocol.election import QUIET
 from ..protocol.messages import Node
 from . import heartbeat_server
 
@@ -73,9 +74,16 @@ class HeartbeatServer:
 
 
 async def await_loss(
-    node: Node, timeouts: Timeouts, suspect: bool = False, on_alive: Callable[[], object] = lambda: None
+    node: Node,
+    timeouts: Timeouts,
+    suspect: bool = False,
+    on_alive: Callable[[], object] = lambda: None,
+    on_quiet: Callable[[], object] = lambda: None,
 ) -> bool:
-    """Tells whether the node has died, rather than gone silent. A suspect gets less time for its first answer."""
+    """Tells whether the node has died, rather than gone silent. A suspect gets less time for its first answer.
+
+    `on_quiet` is called early in a silence, and `on_alive` for the first answer and for each that ends a silence.
+    """
     patience, has_hung_up = timeouts.heartbeat if suspect else timeouts.silence, False
     try:
         while True:
@@ -87,13 +95,34 @@ async def await_loss(
                 has_hung_up = False
                 on_alive()
                 with contextlib.suppress(ConnectionError):
-                    while await _patiently(reader.read(1024), timeouts.silence):
+                    while await _next_beat(reader, timeouts.silence, on_alive, on_quiet):
                         pass
             has_hung_up, patience = True, SECOND_OPINION_TIMEOUT
     except (ConnectionError, EOFError):
         return True
     except OSError:
         return has_hung_up
+
+
+async def answers(node: Node, timeouts: Timeouts) -> bool:
+    try:
+        reader, writer = await _patiently(asyncio.open_connection(node.host, node.heartbeat_port), timeouts.heartbeat)
+        with contextlib.closing(writer):
+            writer.write(node.id.encode())
+            return await _patiently(reader.readexactly(len(node.id)), timeouts.heartbeat) == node.id.encode()
+    except (OSError, EOFError):
+        return False
+
+
+async def _next_beat(
+    reader: asyncio.StreamReader, silence: float, on_alive: Callable[[], object], on_quiet: Callable[[], object]
+) -> bytes:
+    with contextlib.suppress(TimeoutError):
+        return await _patiently(reader.read(1024), QUIET * silence, slices=2)
+    on_quiet()
+    if beat := await _patiently(reader.read(1024), (1 - QUIET) * silence):
+        on_alive()
+    return beat
 
 
 async def _patiently(awaitable: Awaitable[T], seconds: float, slices: int = 5) -> T:
@@ -105,4 +134,5 @@ async def _patiently(awaitable: Awaitable[T], seconds: float, slices: int = 5) -
                 return task.result()
         raise TimeoutError
     finally:
-        task.cancel()
+        if task.cancel():
+            await asyncio.wait([task])  # Or the stream would have two readers.

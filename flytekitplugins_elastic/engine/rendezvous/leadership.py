@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
+from ...log import logger
 from ...threads import is_set_within, start_task
 from ..protocol import leader
-from ..protocol.messages import Report, View
+from ..protocol.leader_io import Arbiter, Confirm, Elected, LeaderEvent, LeaderRules, Publish, Resign
+from ..protocol.messages import Node, Report, View
 from ..protocol.roll_call import Answered, Lost, Unwatch, Watch
 from ..spec import JoinSpec
 from .clock import Alarm, now
 from .heartbeats import await_loss
+
+
+@dataclass(frozen=True)
+class Mandate:
+    """What a node starts to lead with."""
+
+    inherited: View | None = None
+    replaces: Node | None = None
+    term: int = 0
+    arbiter: Arbiter = "store"
+    may_resign: bool = False
 
 
 class Leadership:
@@ -21,18 +35,25 @@ class Leadership:
         self,
         spec: JoinSpec,
         node_id: str,
-        publish: Callable[[leader.Publish], None],
-        inherited: View | None = None,
+        perform: Callable[[Publish | Confirm | Resign], None],
+        mandate: Mandate,
         reports: Iterable[Report] = (),
     ) -> None:
-        self._rules, self._timeouts, self._publish = _rules_of(spec), spec.timeouts, publish
-        self._state = leader.begin(self._rules, node_id, inherited)
-        self._events: list[leader.LeaderEvent] = []
+        self._rules, self._timeouts, self._perform = _rules_of(spec, mandate), spec.timeouts, perform
+        self._state = leader.begin(self._rules, node_id, mandate.inherited, mandate.term)
+        self._events: list[LeaderEvent] = []
         self._watches: dict[str, asyncio.Task[None]] = {}
         self._alarm, self._alone, self._is_closed = Alarm(self._step), asyncio.Event(), False
-        self.tell(leader.Elected(tuple(reports)))
+        self.tell(Elected(tuple(reports)))
+        if mandate.replaces and mandate.replaces.id != node_id:
+            logger.info("this node takes the store over from %s", mandate.replaces.name)
+            self.tell(Lost(mandate.replaces.id))
 
-    def tell(self, event: leader.LeaderEvent) -> None:
+    @property
+    def holds_on(self) -> bool:
+        return leader.holds_on(self._rules, self._state)
+
+    def tell(self, event: LeaderEvent) -> None:
         if not self._events:
             asyncio.get_running_loop().call_soon(self._step)
         self._events.append(event)
@@ -56,27 +77,28 @@ class Leadership:
         self._state, actions = leader.step(self._rules, self._state, events, now())
         for action in actions:
             match action:
-                case leader.Publish():
-                    self._publish(action)
                 case Watch(node):
                     self._unwatch(node.id)
                     self._watches[node.id] = start_task("watch", self._watch(action))
                 case Unwatch(node_id):
                     self._unwatch(node_id)
+                case _:
+                    self._perform(action)
         self._alarm.set(self._state.wake_at)
         (self._alone.clear if self._state.reports.keys() - {self._state.leader} else self._alone.set)()
 
     async def _watch(self, watch: Watch) -> None:
-        await await_loss(watch.node, self._timeouts, watch.suspect, lambda: self.tell(Answered(watch.node.id)))
-        self.tell(Lost(watch.node.id))
+        node = watch.node
+        has_died = await await_loss(node, self._timeouts, watch.suspect, lambda: self.tell(Answered(node.id)))
+        self.tell(Lost(node.id, is_silent=not has_died))
 
     def _unwatch(self, node_id: str) -> None:
         if watch := self._watches.pop(node_id, None):
             watch.cancel()
 
 
-def _rules_of(spec: JoinSpec) -> leader.LeaderRules:
-    return leader.LeaderRules(
+def _rules_of(spec: JoinSpec, mandate: Mandate) -> LeaderRules:
+    return LeaderRules(
         min_nodes=spec.nodes.min,
         max_nodes=spec.nodes.max,
         expected_nodes=spec.expected_nodes or spec.nodes.max,
@@ -84,5 +106,8 @@ def _rules_of(spec: JoinSpec) -> leader.LeaderRules:
         join_timeout=spec.timeouts.join,
         last_call=spec.timeouts.last_call,
         silence=spec.timeouts.silence,
+        grace=spec.grace,
         static=spec.backend == "static",
+        arbiter=mandate.arbiter,
+        may_resign=mandate.may_resign,
     )

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from ...sockets import LOOPBACK
-from ...threads import loop_caller
+from ...threads import is_set_within, loop_caller
+from ..protocol.leader_io import Confirm, Publish, Resign
 from ..protocol.messages import JobCounters, Node, NodeStatus, Outage, Phase, Report, Stage, View
 from ..spec import JoinSpec
-from .leadership import Leadership
+from .leadership import Leadership, Mandate
+from .prober import Prober
 
 Listener = Callable[[View | Outage], None]
 
@@ -26,11 +30,13 @@ class Membership(ABC):
     def __init__(self, spec: JoinSpec, listener: Listener, node_id: str | None = None) -> None:
         self.spec, self.timeouts = spec, spec.timeouts
         self.node = Node(node_id or uuid.uuid4().hex[:12], spec.name, spec.number, LOOPBACK)
-        self.operations = 0
-        """How many requests this node has made of the store."""
+        self._operations = 0
         self._listener, self._on_loop = listener, loop_caller()
         self._posted = NodeStatus(Stage.PREPARING), JobCounters()
-        self._job_is_over = False
+        self._newest_view: View | None = None
+        self._adrift_since: float | None = time.monotonic()
+        self._prober = Prober(self.node.id, self.timeouts, self._send)
+        self._is_dropped = asyncio.Event()
 
     def post(self, status: NodeStatus, counters: JobCounters) -> None:
         """The newest is delivered whenever the store can be reached."""
@@ -42,20 +48,47 @@ class Membership(ABC):
         """Of a store that this node hosts."""
         return None
 
-    @abstractmethod
+    @property
+    def operations(self) -> int:
+        """How many requests this node has made of the store."""
+        return self._operations
+
+    def is_current(self) -> bool:
+        """Asked on a thread before a write to the blob store: whether this node's side still has the job."""
+        return True
+
+    async def announce_eviction(self) -> None:
+        """Waits for the leader to pass it on, which a closed connection would otherwise overtake."""
+        self.post(NodeStatus(Stage.EVICTED), self._posted[1])
+        if self._newest_view and not self._job_is_over:
+            await is_set_within(self._is_dropped, self.timeouts.heartbeat)
+
     async def leave(self) -> None:
         """Tells the others if it can, and frees everything."""
+        self._prober.close()
 
     @abstractmethod
     def _send(self) -> None: ...
 
+    @property
+    def _job_is_over(self) -> bool:
+        return self._newest_view is not None and self._newest_view.phase is Phase.CLOSED
+
+    @property
+    def _may_resign(self) -> bool:
+        """Each new leader waits for `join_timeout` afresh, so in the end one has to stay and time out."""
+        return self._adrift_since is None or time.monotonic() - self._adrift_since < self.timeouts.join
+
     def _report(self) -> Report:
-        return Report(self.node, *self._posted)
+        return Report(self.node, *self._posted, self._prober.links)
 
     def _deliver(self, view: View) -> None:
         status, counters = self._posted
         self._posted = status, counters.after(view)  # A store that is wiped is restored from these.
-        self._job_is_over = view.phase is Phase.CLOSED
+        self._newest_view = view
+        self._adrift_since = None if view.phase is Phase.RUNNING else self._adrift_since or time.monotonic()
+        (self._is_dropped.set if self.node.id in view.dropped else self._is_dropped.clear)()
+        self._prober.saw(view)
         self._listener(view)
 
 
@@ -64,11 +97,16 @@ class SoloMembership(Membership):
 
     def __init__(self, spec: JoinSpec, listener: Listener) -> None:
         super().__init__(spec, listener)
-        self._leadership = Leadership(spec, self.node.id, lambda publish: self._deliver(publish.view))
+        self._leadership = Leadership(spec, self.node.id, self._perform, Mandate())
         self._send()
 
     async def leave(self) -> None:
+        await super().leave()
         self._leadership.close()
+
+    def _perform(self, action: Publish | Confirm | Resign) -> None:
+        assert isinstance(action, Publish), "there is no other node to lose the job to"
+        self._deliver(action.view)
 
     def _send(self) -> None:
         self._leadership.tell(self._report())

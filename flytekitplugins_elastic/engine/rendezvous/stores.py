@@ -35,8 +35,8 @@ class RoundStore:
         self._server: TCPStore | None = None
         self.port: int = self._listener.getsockname()[1]
 
-    def offer(self, nproc: int = 1, checkpoints: Any = None) -> Offer:
-        return Offer(uuid.uuid4().hex[:12], nproc, self.port, checkpoints)
+    def offer(self, nproc: int = 1, checkpoints: Any = None, step: int = -1) -> Offer:
+        return Offer(uuid.uuid4().hex[:12], nproc, self.port, checkpoints, step)
 
     def enter_round(self, node_rank: int) -> None:
         if node_rank == 0:

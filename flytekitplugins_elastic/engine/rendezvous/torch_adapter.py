@@ -13,6 +13,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 
+import msgspec
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousParameters,
@@ -21,9 +22,9 @@ from torch.distributed.elastic.rendezvous import (
 from ...config import Endpoint, NodeRange
 from ...sockets import EVERY_ADDRESS, LOOPBACK, free_port
 from ...threads import in_thread, start_task
-from ..protocol.messages import NodeStatus, Outage, Phase, Stage, View
+from ..protocol.messages import NodeStatus, Outage, Phase, Probe, Stage, View
 from ..spec import JoinSpec
-from .c10d import C10dMembership
+from .c10d_endpoint import EndpointMembership
 from .membership import Listener, Membership
 
 POLL_INTERVAL = 0.1
@@ -38,7 +39,7 @@ class TorchAdapter(Membership):
         super().__init__(spec, listener)
         self.bind_host = LOOPBACK if spec.local_addr == LOOPBACK else EVERY_ADDRESS
         self._handler: RendezvousHandler | None = None
-        self._group: C10dMembership | None = None
+        self._group: EndpointMembership | None = None
         self._view = View()
         self._group_is_over = self._wants_new_group = False
         self._news = asyncio.Event()
@@ -51,6 +52,7 @@ class TorchAdapter(Membership):
         return self._group.store_port if self._group else None
 
     async def leave(self) -> None:
+        await super().leave()
         self._forming.cancel()
         if self._set_variable:
             os.environ.pop(_NO_WORKER_STORE, None)
@@ -64,8 +66,8 @@ class TorchAdapter(Membership):
         status, counters = self._posted
         self._news.set()
         if self._group is None:
-            if status.stage is Stage.UNFIT and status.failure:
-                self._listener(Outage(status.failure.headline))
+            if trouble := status.defect or (status.stage is Stage.UNFIT and status.failure):
+                self._listener(Outage(trouble.headline))
             return
         is_for_next_group = self._view.round_id and status.stage is Stage.READY
         if is_for_next_group or (self._wants_new_group and status.stage is Stage.RUNNING):
@@ -78,7 +80,7 @@ class TorchAdapter(Membership):
         if isinstance(update, View):
             self._view = update
             self._group_is_over = update.phase is Phase.GATHERING and bool(update.round_id)
-            self._deliver(update)
+            self._deliver(msgspec.structs.replace(update, probe=Probe()))  # The group's own membership has answered it.
         elif self._view.round_id:
             self._group_is_over = True
             self._deliver(View())
@@ -92,7 +94,7 @@ class TorchAdapter(Membership):
             except Exception as error:
                 return self._listener(Outage(f"The {self.spec.backend} rendezvous failed: {error!r}", hopeless=True))
             self._view, self._group_is_over, self._wants_new_group = View(), False, False
-            self._group = C10dMembership(spec, self._on_update, self.node.id)
+            self._group = EndpointMembership(spec, self._on_update, self.node.id)
             self._send()
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._until(lambda: bool(self._view.round_id)), GROUP_TIMEOUT)

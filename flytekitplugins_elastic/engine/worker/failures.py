@@ -14,7 +14,11 @@ from ..protocol.messages import Failure
 from ..protocol.texts import MAX_MESSAGE, MAX_NAME, MAX_TRACE, shorten
 
 _OUR_CODE = str(Path(__file__).parents[2]) + os.sep
-_COLLECTIVE_TROUBLE = re.compile(r"gloo|nccl|closed by peer|reset by peer|Dist(Network|Store|Backend)Error", re.I)
+_COLLECTIVE_TROUBLE = re.compile(
+    r"gloo|nccl|process group watchdog|closed by peer|reset by peer|Dist(Network|Store|Backend)Error", re.I
+)
+_OWN_CUDA_ERROR = re.compile(r"CUDA error", re.I)
+"""The watchdog also aborts a rank whose own kernel has failed, and that is a cause."""
 _SIGNAL_HINTS = {
     signal.SIGKILL: "This usually means that it ran out of memory: raise the task's memory limit, or use less.",
     signal.SIGBUS: "This often means that /dev/shm or a disk is full.",
@@ -56,7 +60,7 @@ def describe_exception(error: BaseException, rank: int | None, host: str) -> Fai
     )
 
 
-def describe_exit(status: int, rank: int, host: str, output: str, is_program: bool) -> Failure:
+def describe_exit(status: int, rank: int, host: str, output: str, abort_reason: str, is_program: bool) -> Failure:
     if status >= 0:
         message = f"exited with status {status}" + ("" if is_program else " before the task's function returned")
     else:
@@ -65,8 +69,10 @@ def describe_exit(status: int, rank: int, host: str, output: str, is_program: bo
         hint = _SIGNAL_HINTS.get(signal.Signals(-status), "") if known else ""
         message = f"was killed by {name}. {hint}".strip()
     # NCCL's watchdog aborts the survivors, and a program only shows its exception as text.
-    may_be_symptom = status == -signal.SIGABRT or (is_program and status > 0)
-    symptom = may_be_symptom and bool(_COLLECTIVE_TROUBLE.search("".join(output.splitlines()[-3:])))
+    evidence = "".join(output.splitlines()[-3:]) if is_program and status > 0 else ""
+    if status == -signal.SIGABRT and abort_reason:
+        message, evidence = f"{message} what(): {abort_reason}", abort_reason
+    symptom = bool(_COLLECTIVE_TROUBLE.search(evidence)) and not _OWN_CUDA_ERROR.search(evidence)
     return Failure("exit", message, time.time(), host, rank, output=output, symptom=symptom)
 
 

@@ -1,11 +1,10 @@
 """The promises, checked against what really happened in the simulated job."""
 
 import math
+import re
 
 from flytekitplugins_elastic.engine.protocol import node_io as io
 from flytekitplugins_elastic.engine.protocol.messages import Failure, Phase, Stage, View
-
-from .rendezvous import C10dMembership
 
 LONG_WAIT = 20
 WORKER_FAULTS = {"worker_raises", "worker_hangs"}
@@ -19,6 +18,16 @@ class Checks:
         """The summed length of the faults that pass."""
         self._members, self._resumed_at, self._unexplained_since, self._flushed = {}, {}, {}, set()
         self._stored_at = None
+        self.stuck_for_good, self._handing_over, self._probed_at, self._serials = set(), set(), {}, {}
+
+    def published(self, pod, view):
+        job = self._job
+        probed_at = self._probed_at.setdefault(view.probe.id, job.clock.now)
+        if view.phase is Phase.RUNNING and view.round_id not in self._members:
+            if job.network.changed_at < probed_at:
+                numbers = [member.node.number for member in view.members if member.node.id != pod.node.id]
+                is_linked = all(job.network.connects(a, b) for a in numbers for b in numbers)
+                assert is_linked, "a round starts across a link that is down"
 
     def stepped(self, pod, event, actions):
         if isinstance(event, View):
@@ -29,6 +38,14 @@ class Checks:
         for action in actions:
             if isinstance(action, io.StartWorkers | io.MakeOffer):
                 assert not (pod.workers and pod.workers.is_running), "the last round's workers still run"
+            elif isinstance(action, io.StopWorkers) and set(self.faults) == {"evict"} and pod.state.exit is None:
+                view = pod.state.view
+                is_for_eviction = not view.phase.is_ending and view.stop and view.stop.kind in ("lost", "evicted")
+                assert action.grace == self._job.leader_rules.grace or not is_for_eviction, "no grace in an eviction"
+            elif isinstance(action, io.HandOver):
+                self._handing_over.add(pod)
+            elif isinstance(action, io.Leave):
+                assert pod in self._handing_over or not action.is_evicted, "an evicted pod leaves before it hands over"
             elif isinstance(action, io.Exit):
                 self._check_exit(pod, event, action)
             for ambush in self.ambushes:
@@ -55,10 +72,11 @@ class Checks:
             states = [worker.state for worker in result.workers.values()]
             assert result.workers[0].pod is pod, "the outputs are not rank 0's"
             assert states == ["done"] * len(result.view.members), "outputs of a round that did not finish"
-        elif result.kind == "timeout" or result.message == "bad input":
+        elif result.kind == "timeout" or re.search("bad input|died 3 times|SIGKILL does not end", result.message):
             assert not self._must_go_on() or job.results, f"a job that could go on ended: {result.message}"
         else:
             assert len(self.failed_rounds) > job.leader_rules.max_restarts, "the job failed with restarts left"
+            assert not self._had_to_exclude(), "a broken node has failed the job"
             assert pod in self._flushed, "the error is stored before the last checkpoint"
             self._check_cause(result)
 
@@ -81,6 +99,8 @@ class Checks:
         if view.phase is Phase.RUNNING:
             numbers = [member.node.number for member in view.members]
             assert self._members.setdefault(view.round_id, view.members) == view.members, "two memberships in a round"
+            is_unique = self._serials.setdefault(view.serial, view.round_id) == view.round_id
+            assert is_unique or not self._job.ledger, "two hosts give out the same round"
             assert rules.min_nodes <= len(numbers) <= rules.max_nodes
             assert numbers == sorted(numbers), "ranks do not follow the pods' numbers"
 
@@ -94,6 +114,8 @@ class Checks:
         if isinstance(event, io.Crashed) or (ending.kind == "left" and "crash_a_thread" in self.faults):
             return  # The agent has said why, and kills the workers as it closes.
         assert not (pod.workers and pod.workers.is_running) or "crash_a_thread" in self.faults, "a worker is left"
+        is_healthy = set(self.faults) == {"cut_off_for_good"} and self._must_go_on()
+        assert ending.kind != "left" or not is_healthy or "replaced" in ending.why, "an excluded pod gives up"
         assert ending.kind != "left" or ending.why, "a pod leaves without saying why"
         if ending.kind == "evicted" and "crash_a_thread" not in self.faults:
             assert pod in self._flushed, "an evicted pod takes its checkpoint with it"
@@ -111,12 +133,21 @@ class Checks:
         if is_said or any(isinstance(action, io.SayWaiting | io.StartWorkers) for action in actions):
             self._unexplained_since[pod] = math.inf
 
+    def _had_to_exclude(self):
+        job, rules = self._job, self._job.leader_rules
+        is_alone = self.faults == ["break_a_node"] and rules.last_call and job.replicas == rules.max_nodes
+        all_came = all(len(each.view.members) == rules.max_nodes for each in list(job.rounds.values())[:1])
+        return is_alone and all_came and rules.max_restarts >= 3 and job.replicas > rules.min_nodes
+
     def _must_go_on(self):
-        """Whether the minimum was there, but for short spells. Under c10d that has to include worker-0."""
+        """Whether the minimum was there, but for short spells."""
         job = self._job
-        left = set(range(job.replicas)) - job.gone_for_good
-        has_store = 0 in left or job.membership is not C10dMembership
+        useless = job.gone_for_good | job.cut_off_for_good | self.stuck_for_good | set(job.deaths)
+        left = set(range(job.replicas)) - useless
+        # No leader can know that a pod above the maximum is on its way.
+        if job.leader_rules.max_nodes - len(self.stuck_for_good | set(job.deaths)) < job.leader_rules.min_nodes:
+            return False
         is_fit = "spoil_the_inputs" not in self.faults or job.leader_rules.max_nodes > self.faults.count(
             "spoil_the_inputs"
         )
-        return len(left) >= job.leader_rules.min_nodes and has_store and is_fit and self.trouble < 130
+        return len(left) >= job.leader_rules.min_nodes and is_fit and self.trouble < 130

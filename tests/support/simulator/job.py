@@ -2,24 +2,27 @@
 
 from collections import Counter
 
+from flytekitplugins_elastic.engine.protocol.leader_io import LeaderRules
+
+from .c10d import C10dMembership
 from .checks import Checks
+from .etcd import Etcd, EtcdMembership
 from .network import SILENCE, Clock, Network
 from .pod import Pod
-from .rendezvous import C10dMembership, Etcd, EtcdMembership
 from .workers import Round
 
 JOIN_TIMEOUT = 200
 
 
 class Job:
-    def __init__(self, chance, node, leader, verbose):
-        self.chance, self.node, self.leader, self._verbose = chance, node, leader, verbose
+    def __init__(self, chance, node, leader, election, verbose):
+        self.chance, self.node, self.leader, self.election, self._verbose = chance, node, leader, election, verbose
         self.clock = Clock()
         self.network, self.etcd, self.checks = Network(self.clock, chance), Etcd(self), Checks(self)
         self.membership = chance.choice((C10dMembership, EtcdMembership))
         most = chance.randint(1, 4)
         self.replicas = most + (chance.random() < 0.2)
-        self.leader_rules = leader.LeaderRules(
+        self.leader_rules = LeaderRules(
             min_nodes=chance.randint(1, most),
             max_nodes=most,
             expected_nodes=most,
@@ -27,12 +30,15 @@ class Job:
             join_timeout=JOIN_TIMEOUT,
             last_call=chance.choice((0, 30)),
             silence=SILENCE,
+            grace=15,
         )
         self.steps = chance.randint(2, 10)
         self.collectives_fail = chance.random() < 0.7
         """As gloo's do when a peer dies. NCCL's may only wait."""
         self.pods, self.pods_by_id, self.rounds = {}, {}, {}
         self.unfit, self.gone_for_good = Counter(), set()
+        self.cut_off_for_good, self.lasting_trouble, self.deaths = set(), {}, Counter()
+        self.ledger = []
         self.results, self.is_sink_full, self.is_claimed, self.blob_step = [], 0, False, 0
         self.has_verdict, self._pending = False, 0
         self.trace(self.membership.__name__, self.leader_rules, f"{self.replicas} pods")
@@ -62,7 +68,7 @@ class Job:
         if (
             not self.has_verdict
             and pod.number not in self.gone_for_good
-            and len(self.pods_by_id) < 4 * self.replicas + 8
+            and len(self.pods_by_id) < 8 * self.replicas + 8
         ):
             self.schedule_pod(pod.number, self.chance.choice((0.1, 2, 20)))
 

@@ -1,8 +1,10 @@
-"""The clock, and what lies between the pods. A place is a pod's number, or "etcd"."""
+"""The clock, and what lies between the pods. A place is a pod's number, "etcd" or "sink"."""
 
 import heapq
 import itertools
 from collections import Counter, deque
+
+from flytekitplugins_elastic.engine.protocol.election import QUIET
 
 SILENCE, SUSPECT_PATIENCE = 10, 2
 
@@ -25,6 +27,7 @@ class Network:
         self.clock, self.chance = clock, chance
         self._cuts = Counter()
         self._observers = []
+        self.changed_at = 0
 
     def carries(self, source, target):
         cuts = self._cuts
@@ -37,6 +40,7 @@ class Network:
         """None stands for every place. `by` is 1 to cut and -1 to mend, since faults overlap."""
         for link in links:
             self._cuts[link] += by
+        self.changed_at = self.clock.now
         self.changed()
 
     def latency(self):
@@ -80,9 +84,9 @@ class Pipe:
 class Watch:
     """A connection to a heartbeat server. `on_lost` is told whether the node died, rather than went silent."""
 
-    def __init__(self, network, watcher, target, on_lost, on_alive=None, suspect=False):
+    def __init__(self, network, watcher, target, on_lost, on_alive=None, suspect=False, on_quiet=None):
         self._network, self._watcher, self._target = network, watcher, target
-        self._on_lost, self._on_alive = on_lost, on_alive
+        self._on_lost, self._on_alive, self._on_quiet = on_lost, on_alive, on_quiet
         self._patience = SUSPECT_PATIENCE if suspect else SILENCE
         self._is_connected, self._silence, self.is_open = False, None, True
         network.observe(self)
@@ -104,7 +108,14 @@ class Watch:
             self._is_connected, self._patience = True, SILENCE
         elif self._silence is None:
             silence = self._silence = object()
+            if self._on_quiet:
+                network.clock.after(QUIET * SILENCE, lambda: self._silence is silence and self._go_quiet())
             network.clock.after(self._patience, lambda: self._silence is silence and self._lose(False))
+
+    def _go_quiet(self):
+        if self.is_open:
+            self._is_connected = False
+            self._on_quiet()
 
     def _lose(self, has_died):
         if self.is_open:

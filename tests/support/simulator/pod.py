@@ -3,10 +3,22 @@
 from collections import deque
 
 from flytekitplugins_elastic.engine.protocol import node_io as io
-from flytekitplugins_elastic.engine.protocol.messages import Failure, Node, Offer, Report, View
+from flytekitplugins_elastic.engine.protocol.links import probed_by
+from flytekitplugins_elastic.engine.protocol.messages import (
+    Failure,
+    Links,
+    Node,
+    NodeStatus,
+    Offer,
+    Phase,
+    Report,
+    Stage,
+    View,
+)
+from flytekitplugins_elastic.engine.protocol.node_state import NodeRules, NodeState
 from flytekitplugins_elastic.engine.protocol.timers import Now
 
-from .rendezvous import CLOSE_TIMEOUT
+from .leadership import CLOSE_TIMEOUT
 from .workers import Memory
 
 
@@ -15,29 +27,39 @@ class Pod:
         self.job, self.number = job, number
         self.node = Node(f"{number}.{len(job.pods_by_id)}", f"worker-{number}", number)
         self.is_alive, self.has_left, self.has_vanished, self.freezes = True, False, False, 0
-        self.state, self.last_view, self.workers, self.memory = job.node.NodeState(), None, None, Memory()
+        self.state, self.last_view, self.workers, self.memory = NodeState(), None, None, Memory()
         self.began = job.clock.now
         self._boot, self._skew = job.chance.uniform(0, 1e6), job.chance.uniform(-100, 100)
         self._postponed, self._alarm, self._offers = deque(), None, 0
         self._leaves_at = self._result = None
+        self._adrift_since, self._links, self._is_announcing = job.clock.now, Links(), False
+        self.sticks_for = 0
 
     def start(self):
         job = self.job
         self.membership = job.membership(job, self)
         spares = self.membership.spares_workers
-        self._rules = job.node.NodeRules(self.node.id, job.leader_rules.join_timeout, CLOSE_TIMEOUT, 15, spares)
+        defect = Failure("exit", "has died 3 times", 0) if job.deaths[self.number] >= 3 else None
+        rules = job.leader_rules
+        self._rules = NodeRules(self.node.id, rules.join_timeout, CLOSE_TIMEOUT, rules.grace, spares, defect)
         self.tell(io.Tick())
 
     @property
     def is_frozen(self):
         return self.freezes > 0
 
+    @property
+    def may_resign(self):
+        since = self._adrift_since
+        return since is None or self.job.clock.now - since < self.job.leader_rules.join_timeout
+
     def now(self):
         """No two pods agree on either clock."""
         return Now(self._boot + self.job.clock.now, self._skew + self.job.clock.now)
 
     def report(self):
-        return Report(self.node, self.state.status, self.state.counters)
+        status = NodeStatus(Stage.EVICTED) if self._is_announcing else self.state.status
+        return Report(self.node, status, self.state.counters, self._links)
 
     def do(self, function, *args):
         if self.is_frozen or self._postponed:
@@ -73,7 +95,7 @@ class Pod:
         if not self.is_alive:
             return
         if isinstance(event, View):
-            self.last_view = event
+            self._see(event)
         self.state, actions = job.node.step(self._rules, self.state, event, self.now())
         job.trace(self, "hears", event, "and does", actions)
         job.checks.stepped(self, event, actions)
@@ -82,6 +104,40 @@ class Pod:
         if self.state.wake_at not in (None, self._alarm):
             alarm = self._alarm = self.state.wake_at
             self.at(alarm, lambda: self._alarm == alarm and self.tell(io.Tick()))
+
+    def _see(self, view):
+        before, self.last_view = self.last_view or View(), view
+        self._adrift_since = None if view.phase is Phase.RUNNING else self._adrift_since or self.job.clock.now
+        if view.probe.id != before.probe.id and (nodes := probed_by(view.probe, self.node.id)) is not None:
+            self.after(self.job.network.latency(), self._probe, view.probe.id, nodes)
+        if self._is_announcing and self.node.id in view.dropped:
+            self._leave()
+
+    def _probe(self, probe_id, nodes):
+        def is_cut_off(other):
+            is_answering = self.job.network.connects(self.number, other.number) and not other.is_frozen
+            return other.node.id not in self.last_view.dropped and (other.has_left or not is_answering)
+
+        def answer(cut_off):
+            if self.last_view.probe.id == probe_id and self._leaves_at is None:
+                if (links := Links(probe_id, tuple(node.id for node in cut_off))) != self._links:
+                    self._links = links
+                    self.membership.send()
+                if cut_off:
+                    self.after(2, self._probe, probe_id, cut_off)
+
+        cut_off = [node for node in nodes if is_cut_off(self.job.pods_by_id[node.id])]
+        self.after(2 if cut_off else 0, answer, cut_off)
+
+    def _leave(self):
+        if self._leaves_at is None:
+            self._leaves_at = self.job.clock.now + (seconds := self.membership.leave())
+            self.after(seconds, self._close)
+
+    def _exit(self, status):
+        if self._leaves_at is None:
+            return self.after(0.5, self._exit, status)
+        self.after(self._leaves_at - self.job.clock.now + 1e-3, self.end, status)
 
     def _perform(self, action):
         job, chance = self.job, self.job.chance
@@ -93,7 +149,9 @@ class Pod:
                 self.after(chance.uniform(0.1, 5), self.tell, io.Prepared(failure))
             case io.MakeOffer():
                 self._offers += 1
-                offer = Offer(f"{self.node.id}/{self._offers}", checkpoints=self.memory.inventory())
+                offer = Offer(
+                    f"{self.node.id}/{self._offers}", checkpoints=self.memory.inventory(), step=self.memory.newest_step
+                )
                 self.after(job.network.latency(), self.tell, io.Offered(offer))
             case io.StartWorkers(view, offer):
                 self.workers = job.round_of(view).join(self, view.rank_of(offer))
@@ -101,6 +159,8 @@ class Pod:
                 self.workers.stop(grace * chance.random())
             case io.HaltWorkers():
                 self.workers.halt()
+            case io.HandOver():
+                self.after(chance.choice((0.001, 0.001, 1, 60)), self.tell, io.HandedOver())
             case io.Flush():
                 self.after(chance.uniform(0, 3), self._flush)
             case io.Convert(failure):
@@ -112,11 +172,14 @@ class Pod:
                 self.after(0.05, lambda: self.tell(io.Looked(self._reaches_sink() and bool(job.results))))
             case io.Claim():
                 self.after(0.05, self._claim)
+            case io.Leave(is_evicted=True):
+                self._is_announcing = True
+                self.membership.send()
+                self.after(2, self._leave)
             case io.Leave():
-                self._leaves_at = job.clock.now + (seconds := self.membership.leave())
-                self.after(seconds, self._close)
+                self._leave()
             case io.Exit(kind):
-                self.after(self._leaves_at - job.clock.now + 1e-3, self.end, int(kind in ("evicted", "left")))
+                self._exit(int(kind in ("evicted", "left")))
 
     def _close(self):
         if not self.has_left:

@@ -2,7 +2,7 @@
 
 import random
 
-from flytekitplugins_elastic.engine.protocol import leader, node
+from flytekitplugins_elastic.engine.protocol import election, leader, node
 from flytekitplugins_elastic.engine.protocol import node_io as io
 
 from .job import Job
@@ -10,10 +10,10 @@ from .job import Job
 HORIZON = 8000
 
 
-def simulate(seed, verbose=False, node=node, leader=leader):
+def simulate(seed, verbose=False, node=node, leader=leader, election=election):
     """Raises an `AssertionError` if a promise is broken."""
     try:
-        job = Job(chance := random.Random(seed), node, leader, verbose)
+        job = Job(chance := random.Random(seed), node, leader, election, verbose)
         for number in range(job.replicas):
             job.schedule_pod(number, chance.choice((0, 0, 1, 40)) * chance.random())
         kinds = chance.sample(FAULTS, chance.choice((1, 2, 3, len(FAULTS))))
@@ -108,6 +108,41 @@ def cut_one_way(job, pod):
     _for_a_while(job, lambda by: job.network.cut([link], by))
 
 
+def split(job, pod):
+    """Both sides still reach the stores, or one of them does."""
+    side = {pod.number, *job.chance.sample(range(job.replicas), job.replicas // 2)}
+    others = [*(set(range(job.replicas)) - side), *job.chance.choice(([], [], ["etcd", "sink"]))]
+    job.trace("the sides", side, others)
+    _for_a_while(job, lambda by: job.network.cut(_between(side, others), by))
+
+
+def cut_off_for_good(job, pod):
+    """From every other pod, and from no store."""
+    job.cut_off_for_good.add(pod.number)
+    job.network.cut(_between([pod.number], range(job.replicas)), 1)
+
+
+def _between(side, others):
+    return [link for a in side for b in others for link in ((a, b), (b, a))]
+
+
+def break_a_node(job, pod):
+    job.lasting_trouble[pod.number] = worker_raises
+    worker_raises(job, pod)
+
+
+def run_out_of_memory(job, pod):
+    job.lasting_trouble[pod.number] = run_out_of_memory
+    job.deaths[pod.number] += 1
+    pod.end(137)
+
+
+def stick(job, pod):
+    pod.sticks_for = job.chance.choice((3, 20, 5000))
+    job.checks.stuck_for_good |= {pod.number} if pod.sticks_for > 20 else set()
+    worker_raises(job, pod)
+
+
 def take_a_store_away(job, _):
     place = job.chance.choice(("etcd", "sink"))
     job.trace("the store", place)
@@ -126,4 +161,5 @@ def spoil_the_inputs(job, pod):
 FAULTS = [
     *(worker_raises, worker_hangs, kill, power_off, evict, crash_a_thread, stall, silence, cut_one_way),
     *(take_a_store_away, fill_the_sink, spoil_the_inputs),
+    *(split, cut_off_for_good, break_a_node, run_out_of_memory, stick),
 ]

@@ -3,6 +3,7 @@
 from flytekitplugins_elastic.checkpoint.format.messages import Holding, Inventory, Step, Version
 from flytekitplugins_elastic.checkpoint.server.peers import Peer, Peers
 from flytekitplugins_elastic.engine.protocol import node_io as io
+from flytekitplugins_elastic.engine.protocol.leader import KILL_TIMEOUT
 from flytekitplugins_elastic.engine.protocol.messages import Failure, Stack
 
 STEP_SECONDS, HANG_TIMEOUT = 4, 20
@@ -33,13 +34,15 @@ class Round:
 
     def join(self, pod, rank):
         view = self.view
-        peers = Peers(view.round, rank, [Peer("", 1, member.offer.checkpoints) for member in view.members])
+        peers = Peers(view.serial, rank, [Peer("", 1, member.offer.checkpoints) for member in view.members])
         resume = peers.newest_complete()
         self.job.checks.resumes(pod, view, resume and resume.step.version.step)
         if self.step is None:
             self.step = resume.step.version.step if resume else self.job.blob_step
         self.workers[rank] = Worker(self, pod, rank)
         self.job.clock.after(0.1, self.review)
+        if trouble := self.job.lasting_trouble.get(pod.number):
+            pod.after(1, trouble, self.job, pod)
         return self.workers[rank]
 
     def review(self):
@@ -87,7 +90,7 @@ class Worker:
     def save(self, step):
         if self.is_running:
             view = self.round.view
-            self.pod.memory.save(Step(Version(step, view.round), len(view.members), ("state",)))
+            self.pod.memory.save(Step(Version(step, view.serial), len(view.members), ("state",)))
 
     def finish(self):
         if self.state == "finishing" and not self._is_told_to_stop:
@@ -126,7 +129,14 @@ class Worker:
             self.pod.tell(io.WorkersStopped(self.failure))
 
         self._is_told_to_stop = True
-        self.pod.after(seconds, stopped)
+        stuck_for, self.pod.sticks_for = self.pod.sticks_for, 0
+        if stuck_for:
+            self.pod.after(seconds + KILL_TIMEOUT, self._stick)
+        self.pod.after(seconds + (stuck_for and KILL_TIMEOUT + stuck_for), stopped)
+
+    def _stick(self):
+        self.state = "done" if self.state == "done" else "stuck"
+        self.pod.tell(io.WorkersStopped(self.failure, stuck=True))
 
     def halt(self):
         self._is_told_to_stop, self.state = True, "halted" if self.is_running else self.state

@@ -1,0 +1,87 @@
+"""What a node's rules are given, and what they remember."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from . import node_io as io
+from .messages import Failure, JobCounters, Message, NodeStatus, Outage, Stack, Stage, View
+from .seat import Seat
+
+
+class NodeRules(Message, frozen=True):
+    node_id: str
+    join_timeout: float
+    close_timeout: float
+    grace: float
+    outage_spares_workers: bool = False
+    """Whether the store is apart from the job, so that workers can train on without it."""
+    defect: Failure | None = None
+    """Why this node must not run workers at all."""
+
+
+class Progress(Enum):
+    NOT_BEGUN = auto()
+    DUE = auto()
+    """It has failed and is to be tried again, or it waits for its turn."""
+    UNDER_WAY = auto()
+    DONE = auto()
+
+
+class Workers(Enum):
+    NONE = auto()
+    RUNNING = auto()
+    HALTED = auto()
+    """Hung, and standing still. Their end would fail the other nodes' workers before those are looked at."""
+    STOPPING = auto()
+    STUCK = auto()
+
+
+class Writing(Enum):
+    NOT_BEGUN = auto()
+    CONVERTING = auto()
+    ASKING = auto()
+    """The leader is asked once more, since this node may have been replaced while it converted."""
+    STORING = auto()
+    PAUSED = auto()
+    STORED = auto()
+
+
+class NodeState(Struct):
+    view: View = View()
+    outage: Outage | None = None
+    counters: JobCounters = JobCounters()
+    status: NodeStatus = NodeStatus(Stage.PREPARING)
+
+    preparing: Progress = Progress.NOT_BEGUN
+    seat: Seat | None = None
+    is_offering: bool = False
+    workers: Workers = Workers.NONE
+    failure: Failure | None = None
+    stacks: tuple[Stack, ...] = ()
+    """With `failure`, how the last round's workers fared. The next offer carries both."""
+
+    flushing: Progress = Progress.NOT_BEGUN
+    writing: Writing = Writing.NOT_BEGUN
+    verdict: Failure | None = None
+    """The error that this node writes, if it writes one."""
+    store_failures: int = 0
+    store_trouble: str = ""
+
+    looking: Progress = Progress.NOT_BEGUN
+    claiming: Progress = Progress.NOT_BEGUN
+    giving_up: str = ""
+    """Why this node no longer waits for the job."""
+    is_evicted: bool = False
+    handing_over: Progress = Progress.NOT_BEGUN
+    exit: io.Exit | None = None
+    """Set once the node has left the job. It exits when its workers are gone."""
+
+    deadlines: dict[str, float] = {}
+    wake_at: float | None = None
+
+    @property
+    def has_rank_zero(self) -> bool:
+        return self.seat is not None and self.seat.round_id is not None and self.view.rank_of(self.seat.offer) == 0
