@@ -66,8 +66,8 @@ class LedgerMembership(C10dMembership):
 
     def _candidate(self) -> Candidate:
         holds_on = bool(self._hosting and self._hosting.leadership and self._hosting.leadership.holds_on)
-        view = self._newest_view
-        return Candidate(self.node, self.timeouts.silence, self._is_preferred, view and view.term, holds_on)
+        view_term = self._newest_view.term if self._newest_view else None
+        return Candidate(self.node, self.timeouts.silence, self._is_preferred, view_term, holds_on)
 
     async def _perform(self, action: election.ElectionAction) -> None:
         match action:
@@ -79,7 +79,7 @@ class LedgerMembership(C10dMembership):
                 await self._let_go()
                 assert self._standby is not None
                 inherited = inheritance(self._newest_view, replaces.term) if replaces else None
-                mandate = Mandate(inherited, replaces and replaces.host, term, "ledger", self._may_resign)
+                mandate = Mandate(inherited, replaces.host if replaces else None, term, "ledger", self._may_resign)
                 self._start_hosting(self._standby, mandate)
                 self._following = start_task("c10d", self._follow(term, self.node))
             case Follow(term, host):
@@ -123,7 +123,7 @@ class LedgerMembership(C10dMembership):
 
     def _find_own_address(self, entry: Entry | None) -> str:
         """The endpoint's name does not resolve while its pod is away."""
-        for name in filter(None, (entry and entry.host.host, self._endpoint.host)):
+        for name in (entry.host.host, self._endpoint.host) if entry else (self._endpoint.host,):
             with contextlib.suppress(OSError):
                 return self._own_address(Endpoint(name, self._endpoint.port), name)
         return self._own_address(Endpoint(name := socket.gethostname(), self._endpoint.port), name)

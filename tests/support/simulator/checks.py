@@ -23,11 +23,10 @@ class Checks:
     def published(self, pod, view):
         job = self._job
         probed_at = self._probed_at.setdefault(view.probe.id, job.clock.now)
-        if view.phase is Phase.RUNNING and view.round_id not in self._members:
-            if job.network.changed_at < probed_at:
-                numbers = [member.node.number for member in view.members if member.node.id != pod.node.id]
-                is_linked = all(job.network.connects(a, b) for a in numbers for b in numbers)
-                assert is_linked, "a round starts across a link that is down"
+        if view.phase is Phase.RUNNING and view.round_id not in self._members and job.network.changed_at < probed_at:
+            numbers = [member.node.number for member in view.members if member.node.id != pod.node.id]
+            is_linked = all(job.network.connects(a, b) for a in numbers for b in numbers)
+            assert is_linked, "a round starts across a link that is down"
 
     def stepped(self, pod, event, actions):
         if isinstance(event, View):
