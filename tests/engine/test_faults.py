@@ -170,12 +170,12 @@ def test_a_job_that_never_finds_a_host_says_so(new_job):
     assert "cannot reach the store at" in verdict.error.message
 
 
-@ON_ETCD
 def test_a_pod_that_is_cut_off_writes_nothing(new_job):
     script, job = new_job("1:2", rdzv={"join_timeout": 15, "last_call_timeout": 0.5})
     job.start(0)
     assert script.next_round().pods == [0]  # After the last call.
-    job.start(1)
+    # A folder is reached with no link, so this pod gets one of its own. It must not take the job over there.
+    job.start(1, env={"FLYTE_ELASTIC_SHARED_FOLDER": str(script.folder / "not-shared")})
     script.next_round()
     job.network.set_link("job-worker-1", up=False)
     script.next_round()

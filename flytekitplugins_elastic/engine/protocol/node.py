@@ -306,7 +306,7 @@ class _Turn:
     def _remind(self) -> None:
         why = self._waiting_for()
         patience = SLOW_START if why == _PREPARING else FIRST_REMINDER  # Most waits are over by then.
-        topic = f"waiting: {why.partition(': ')[0]}"  # What follows may change with each attempt.
+        topic = "waiting for the job" if self._outage() else f"waiting: {why}"  # An outage's text keeps changing.
         if why and self.timers.has_lasted(topic, patience):
             self.timers.restart(topic, REMINDER_INTERVAL)
             self.actions.append(io.SayWaiting(why))
