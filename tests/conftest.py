@@ -36,11 +36,9 @@ def minio(tmp_path_factory):
 
 
 @pytest.fixture
-def network(tmp_path, monkeypatch):
+def network(tmp_path):
     from network import open_network
 
-    # A warm process stays in the network that it began in. A change of any PYTHON* variable starts another.
-    monkeypatch.setenv("PYTHON_TEST_NETWORK", str(tmp_path))
     with contextlib.closing(open_network(tmp_path)) as opened:
         yield opened
 
