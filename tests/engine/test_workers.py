@@ -64,6 +64,16 @@ def test_threads_work_after_the_caller_has_used_its_own(method, monkeypatch):
     assert threads() == 2
 
 
+def test_mkl_has_chosen_its_kernels_before_two_threads_can_race():
+    @task(task_config=Elastic())
+    def error_of_tanh() -> float:
+        os.environ["MKL_VML_DEBUG_CPU_TYPE"] = "9"  # What the slower thread reads, on a machine with AVX-512.
+        points = torch.linspace(-2, 2, 999)
+        return float(np.abs(points.tanh().numpy() - np.tanh(points.double().numpy())).max())
+
+    assert error_of_tanh() < 1e-6
+
+
 def test_several_workers_get_one_thread_each(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 

@@ -17,7 +17,7 @@ from typing import NoReturn
 import msgspec
 
 from ... import progress
-from . import failures, interpreter, transport
+from . import failures, interpreter, torch_workarounds, transport
 from .wire import Descriptors, Surroundings, WorkerEvent
 
 DUMP_STACKS = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
@@ -49,7 +49,7 @@ def run(
         _reseed(keep_chosen_seed=forked_from_caller)
         progress.report_to(progress.ProgressCounter(descriptors.progress), lambda: tell(WorkerEvent("progress")))
         work = transport.load_work(descriptors.work, reimport_main=not forked_from_caller)
-        _keep_process_groups_of_ddp()
+        torch_workarounds.apply()
         if surroundings.is_program:
             _run_program(work)
         elif surroundings.rank == 0:
@@ -123,23 +123,6 @@ def _reseed(keep_chosen_seed: bool) -> None:
             torch.default_generator.seed()
         if keep_chosen_seed and os.environ.get("OMP_NUM_THREADS", "").isdecimal():
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-
-
-def _keep_process_groups_of_ddp() -> None:
-    """Avoids a deadlock in torch that ends many a function with `destroy_process_group()`.
-
-    DDP then holds the group's last reference. Freeing it joins gloo's threads with the GIL held,
-    while one of them may still need the GIL to free the last gradient.
-    """
-    import torch
-
-    kept = set()
-
-    def keep(parent: torch.nn.Module, *_: object) -> None:
-        if isinstance(parent, torch.nn.parallel.DistributedDataParallel):
-            kept.add(vars(parent).get("process_group"))
-
-    torch.nn.modules.module.register_module_module_registration_hook(keep)
 
 
 def _clean_up() -> None:
