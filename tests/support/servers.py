@@ -1,6 +1,9 @@
 """Real servers for tests, on loopback or on the test bed's own bridge."""
 
+import contextlib
+import itertools
 import os
+import random
 import shutil
 import signal
 import socket
@@ -27,15 +30,22 @@ def require(program):
     return path
 
 
+def _own_ports():
+    """Each of pytest's workers has its own, and all are below the range of outgoing connections."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = list(range(10000 + worker, 30000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
+    random.Random().shuffle(ports)  # For runs side by side.
+    return itertools.cycle(ports)
+
+
+_ports = _own_ports()
+
+
 def unused_port():
-    """From below the range of outgoing connections, so that none takes it before its server starts."""
-    while True:
-        port = 10000 + uuid.uuid4().int % 20000
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
+    """A port stays free until its server starts, so none is given out twice."""
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
             return port
 
 
