@@ -36,9 +36,11 @@ def minio(tmp_path_factory):
 
 
 @pytest.fixture
-def network(tmp_path):
+def network(tmp_path, monkeypatch):
     from network import open_network
 
+    # A warm process stays in the network namespace of its start. It is not used again once a PYTHON* variable differs.
+    monkeypatch.setenv("PYTHON_TEST_NETWORK", str(tmp_path))
     with contextlib.closing(open_network(tmp_path)) as opened:
         yield opened
 

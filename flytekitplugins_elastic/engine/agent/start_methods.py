@@ -37,8 +37,8 @@ _READ_BY_NATIVE_CODE = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "MALLOC_", "LD_", "DYLD_"),
     *("TORCH", "PYTORCH_", "C10_", "GLOG_", "GRPC_", "PYTHON", "LC_", "LANG", "TZ"),
 )
-_NOT_SETTINGS = {"KMP_INIT_AT_FORK"}
-"""flytekit imports joblib during a first call, which sets this. That must not cost the second its warm process."""
+_NOT_SETTINGS = {"KMP_INIT_AT_FORK", "PYTEST_CURRENT_TEST"}
+"""joblib sets the first during a first call, and pytest the second for each test. Neither needs a new warm process."""
 
 Reaper = Callable[[], object]
 
