@@ -22,6 +22,7 @@ setup(
         "msgspec>=0.19",
         "numpy>=1.26",
         "psutil>=5.9",
+        "safetensors>=0.4",
         "torch>=2.9,<2.15",
         "xxhash>=3.4",
     ],

@@ -40,14 +40,9 @@ def train(images: torch.Tensor, labels: torch.Tensor, epochs: int) -> float:
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     sampler = ElasticSampler(images[:-HELD_OUT])
 
-    step = 0
-    if state := checkpoint.load():
-        network.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        sampler.load_state_dict(state["sampler"])
-        step = state["step"]
-        if dist.get_rank() == 0:
-            print(f"resumed after step {step}")
+    state = {"model": model, "optimizer": optimizer, "sampler": sampler, "step": 0}
+    if checkpoint.load(into=state) and dist.get_rank() == 0:
+        print(f"resumed after step {state['step']}")
 
     for epoch in range(sampler.epoch, epochs):
         sampler.set_epoch(epoch)
@@ -56,14 +51,9 @@ def train(images: torch.Tensor, labels: torch.Tensor, epochs: int) -> float:
             nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
             sampler.advance(len(batch))
-            step += 1
-            state = {
-                "model": network.state_dict(),
-                "optimizer": optimizer.state_dict(),
-                "sampler": sampler.state_dict(),
-            }
-            checkpoint.save(state | {"step": step}, step=step)
-            sabotage(step)
+            state["step"] += 1
+            checkpoint.save(state, step=state["step"])
+            sabotage(state["step"])
     return (network(images[-HELD_OUT:]).argmax(dim=1) == labels[-HELD_OUT:]).float().mean().item()
 
 

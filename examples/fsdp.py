@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from flytekit import task
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from flytekitplugins_elastic import Elastic, checkpoint
@@ -21,22 +20,18 @@ def train(steps: int) -> float:
     fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 
-    def state(step: int) -> dict:
-        weights, moments = get_state_dict(model, optimizer)
-        return {"model": weights, "optimizer": moments, "step": step}
-
-    if saved := checkpoint.load(into=state(0)):
-        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
-        print(f"resumed after step {saved['step']}")
-    for step in range(saved["step"] + 1 if saved else 0, steps):
+    state = {"model": model, "optimizer": optimizer, "step": 0}
+    if resumed := checkpoint.load(into=state):
+        print(f"resumed after step {state['step'] - 1}")
+    for step in range(state["step"], steps):
         x = torch.randn(64, 4, generator=torch.Generator().manual_seed(1000 * step + dist.get_rank()))
         loss = nn.functional.mse_loss(model(x), x.sum(dim=1, keepdim=True))
         optimizer.zero_grad()
         loss.backward()
-        if (step, dist.get_rank(), saved) == (40, 1, None):
+        if (step, dist.get_rank(), resumed) == (40, 1, None):
             os.kill(os.getpid(), signal.SIGKILL)  # What a real cluster does by itself.
         optimizer.step()
-        checkpoint.save(state(step), step=step)
+        checkpoint.save(state | {"step": step + 1}, step=step)
     return loss.item()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -95,6 +96,8 @@ class Elastic:
     """More libraries for the warm process to import, so that workers need not."""
     log_ranks: Collection[int] | None = None
     """The ranks whose output reaches the console. The default is all."""
+    checkpoint_path: str | os.PathLike[str] | None = None
+    """A URI or a folder where checkpoints outlive the execution. It may hold `{inputs.NAME}`."""
 
     _subclass_hooks: ClassVar[list[Callable[[type[Elastic]], None]]] = []
 
@@ -265,6 +268,8 @@ def check(config: Elastic) -> None:
         _refuse("preload", config.preload, 'it needs start_method="warm" or "forkserver"')
     if config.log_ranks is not None and not _is_collection(config.log_ranks, lambda r: type(r) is int and r >= 0):
         _refuse("log_ranks", config.log_ranks, "use a list of ranks, such as [0]")
+    if (path := config.checkpoint_path) is not None and not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+        _refuse("checkpoint_path", path, 'use a URI or a folder, such as "s3://runs/{inputs.name}"')
     _check_rendezvous(config)
     _check_policies(config)
 

@@ -46,3 +46,9 @@ def heartbeat() -> None:
         counter.beat()
         if counter.beats == 1:
             on_first_beat()
+
+
+def keep_alive() -> None:
+    """For a wait that is no hang. Unlike a heartbeat, it does not start the clock."""
+    if _reporting is not None and _reporting[0].beats:
+        _reporting[0].beat()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
@@ -63,6 +63,16 @@ async def in_thread(name: str, function: Callable[..., T], *args: Any) -> T:
     start_thread(name, call)
     await finished.wait()
     return done.result()
+
+
+async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """As `asyncio.gather`, but the first error ends the others."""
+    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        if running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running)
 
 
 async def is_set_within(event: asyncio.Event, seconds: float) -> bool:

@@ -5,12 +5,15 @@ Call `save` and `load` on every rank. Outside an Elastic task they use this proc
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .client.session import Session
 
-__all__ = ["load", "load_per_rank", "reset", "save"]
+Source = str | os.PathLike[str]
+
+__all__ = ["load", "load_per_rank", "persist", "reset", "save", "steps"]
 
 
 def save(state: Any, *, step: int, per_rank: Any = None) -> None:
@@ -18,23 +21,40 @@ def save(state: Any, *, step: int, per_rank: Any = None) -> None:
 
     `state` must be the same on every rank, but for the shards of its DTensors. What differs between
     ranks, such as random generators, goes in `per_rank`. Both are any nesting of tensors, NumPy
-    arrays and plain values.
+    arrays, plain values, and objects that have `state_dict` and `load_state_dict`.
     """
     _session().save(state, step, per_rank)
 
 
-def load(*, into: Any = None) -> Any:
+def load(*, into: Any = None, source: Source | None = None, step: int | None = None) -> Any:
     """The newest complete step's state, the same on every rank, or None if there is none.
 
-    Tensors come back on the CPU. With `into`, they are copied into its tensors instead, wherever
-    those are, and `into` is returned. DTensors need that, and are resharded to fit.
+    Tensors come back on the CPU. With `into`, its tensors and objects are restored in place instead,
+    wherever they are, and `into` is returned. DTensors need that, and are resharded to fit.
+
+    `step` picks one of `steps()`, and the job may then save lower steps again. `source` reads another
+    job's checkpoint, also outside any task: its shards are joined, and only the keys of `into` are
+    read. With either, it is an error if there is no such step.
     """
-    return _session().load(into)
+    return _session().load(into, source, step)
 
 
-def load_per_rank() -> Any:
-    """This rank's `per_rank` of the step that `load` gives. None if the world size has changed."""
-    return _session().load_per_rank()
+def load_per_rank(*, into: Any = None, source: Source | None = None, step: int | None = None) -> Any:
+    """This rank's `per_rank` of the step that `load` gave. None if the world size has changed."""
+    return _session().load_per_rank(into, source, step)
+
+
+def steps(source: Source | None = None) -> list[int]:
+    """The steps that `load` can give, from the lowest."""
+    return _session().steps(source)
+
+
+def persist(name: str | None = None) -> str:
+    """Waits until the newest step is stored, keeps it from pruning, and gives its URI.
+
+    A later call with the same name takes the place of this one. A step without a name is kept for good.
+    """
+    return _session().persist(name)
 
 
 def reset() -> None:

@@ -42,10 +42,10 @@ def jobs(statuses: Sequence[JobStatus], with_namespace: bool) -> str:
         job_rows.append((job.namespace, job.execution or "-", job.name, job.state, *sizes, restarts, detail))
         pod_rows += [(job.namespace, p.name, p.state, p.restarts, p.node or "-", p.detail) for p in job.pods]
     first = 0 if with_namespace else 1
-    return "\n\n".join(_table([row[first:] for row in rows]) for rows in (job_rows, pod_rows) if len(rows) > 1)
+    return "\n\n".join(table([row[first:] for row in rows]) for rows in (job_rows, pod_rows) if len(rows) > 1)
 
 
-def _table(rows: Sequence[Sequence[object]]) -> str:
+def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

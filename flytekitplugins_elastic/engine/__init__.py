@@ -16,4 +16,4 @@ def run(spec: Spec, work: Work, sink: Sink) -> Outcome:
     start_method = start_method_for(spec.start_method, spec.libraries, spec.preload, spec.env)
     from .agent.runner import run_node  # Only now, so that torch loads here and in the warm process at the same time.
 
-    return run_node(spec, work.dump, sink, start_method)
+    return run_node(spec, work.dump, work.locate, sink, start_method)

@@ -84,6 +84,8 @@ class Spec:
     outlasts_setup_errors: bool = False
     """A node that cannot start stays in the job and tries again, instead of raising."""
     blob: BlobLocation | None = None
+    keeps_last_step: bool = False
+    """Checkpoints outlive the job, so the last one is stored however it ends."""
     uploads: UploadPolicy = field(default_factory=UploadPolicy)
     simulated: Sequence[Spec] = ()
     """The other nodes of a local run."""
@@ -95,6 +97,8 @@ class Work:
     prepare: Callable[[], Callable[[], object]]
     """Gives what each worker calls. It runs on a thread of its own, and may take long."""
     reducer: transport.Reducer | None = None
+    locate: Callable[[], BlobLocation | None] = lambda: None
+    """Where checkpoints go, if the spec could not say because that depends on the inputs. It follows `prepare`."""
 
     def dump(self) -> int:
         return transport.dump_work(self.prepare(), self.reducer)

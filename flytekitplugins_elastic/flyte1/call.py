@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from flytekit.deck.deck import Deck, TimeLineDeck
 from flytekit.exceptions.user import FlyteRecoverableException
 
 from ..engine.worker.failures import Recoverable
+from .agent_files import export_agent_files
 from .context import WorkerContext
 
 
@@ -39,6 +41,8 @@ class Call:
     function: Callable[..., Any]
     inputs: dict[str, Any]
     context: WorkerContext
+    checkpoint_path: str | None = None
+    file_outputs: tuple[bool, ...] = ()
 
     def __call__(self) -> Returned:
         with self.context.enter() as ctx:
@@ -48,6 +52,8 @@ class Call:
                 return Returned(ignore_outputs=True)
             except FlyteRecoverableException as error:
                 raise Recoverable(error) from None
+            if self.file_outputs and os.environ["RANK"] == "0":
+                value = export_agent_files(value, self.file_outputs, ctx)
             return _package(value, ctx)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import json
+import os
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -26,11 +27,15 @@ CONFIG_VARIABLE = "FLYTE_ELASTIC_TASK_CONFIG"
 
 def encode(config: Elastic) -> str:
     def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
         if hasattr(value, "name"):
             return value.name
         return vars(value) if hasattr(value, "backoff_limit") else list(value)
 
     options = {option.name: getattr(config, option.name) for option in dataclasses.fields(Elastic)}
+    if options["checkpoint_path"] is None:  # The text names the task, whose name must not change with a release.
+        del options["checkpoint_path"]
     return json.dumps(options, default=plain, sort_keys=True)
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from flytekit.core.context_manager import ExecutionState, FlyteContext
 
-from ..checkpoint.format.location import UploadPolicy
+from ..checkpoint.format.location import BlobLocation, UploadPolicy
 from ..cluster.operator import OperatorEnvironment
 from ..config import BUILT_IN_BACKENDS, LONGEST_WAIT, Elastic, NodeRange, check_rdzv_configs, parse_count, parse_nproc
 from ..engine import JoinSpec, Spec, Work
@@ -25,7 +25,7 @@ from ..log import logger
 from ..sockets import LOOPBACK, free_port
 from .call import Call
 from .context import share_downloads
-from .storage import blob_location, ledger_location
+from .storage import blob_location, lasting_location, ledger_location
 
 LOCAL_NODES = "FLYTE_ELASTIC_LOCAL_NODES"
 GRACE = "FLYTE_ELASTIC_GRACE_SECONDS"
@@ -56,13 +56,20 @@ class Placement:
     problem: str = ""
     """Why this node cannot run workers. Other nodes may be able to."""
 
-    def work(self, prepare: Callable[[], Call]) -> Work:
+    def work(self, ctx: FlyteContext, prepare: Callable[[], Call]) -> Work:
+        path: str | None = None
+
         def prepare_if_fit() -> Call:
+            nonlocal path
             if self.problem:
                 raise SetupError(self.problem)
-            return prepare()
+            path = (call := prepare()).checkpoint_path
+            return call
 
-        return Work(prepare_if_fit, share_downloads)
+        def locate() -> BlobLocation | None:
+            return lasting_location(ctx, path, self.spec.join.job_id, is_on_cluster(ctx)) if path else None
+
+        return Work(prepare_if_fit, share_downloads, locate)
 
 
 def is_on_cluster(ctx: FlyteContext) -> bool:
@@ -248,6 +255,7 @@ def _spec(task: TaskFacts, ctx: FlyteContext, join: JoinSpec, workers: int, env:
         hang_timeout=None if config.hang_timeout is None else float(config.hang_timeout),
         log_ranks=config.log_ranks,
         is_program=task.is_program,
-        blob=blob_location(ctx),
+        blob=None if config.checkpoint_path else blob_location(ctx),
+        keeps_last_step=config.checkpoint_path is not None,
         uploads=UploadPolicy.parse(os.environ),
     )

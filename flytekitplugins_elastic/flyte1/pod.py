@@ -41,7 +41,7 @@ def run_pod(task: TaskFacts, entrypoint: Entrypoint) -> NoReturn:
     spec = replace(placement.spec, outlasts_setup_errors=True)
     try:
         sink = _PodSink(task, entrypoint, spec.join)
-        outcome = engine.run(spec, placement.work(sink.convert_inputs), sink)
+        outcome = engine.run(spec, placement.work(entrypoint.ctx, sink.convert_inputs), sink)
     except Exception as error:
         logger.error("this pod's agent failed:\n%s", "".join(traceback.format_exception(error)))
         raise SystemExit(1) from None

@@ -27,7 +27,7 @@ def run_task(task: TaskFacts, ctx: FlyteContext, prepare: Callable[[], Call]) ->
     if placement.is_local and join.nodes.max > 1 and join.backend != "static":
         logger.info("to add a node, run: %s", join_command(join))
     call = prepare()
-    outcome = engine.run(placement.spec, placement.work(lambda: call), reporter)
+    outcome = engine.run(placement.spec, placement.work(ctx, lambda: call), reporter)
     exit_if_cut_short(outcome)
     reporter.finish()
     if outcome.failure:

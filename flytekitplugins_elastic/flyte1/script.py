@@ -71,7 +71,7 @@ class ElasticScript(ElasticTask, PythonInstanceTask[Elastic]):
             values.update({f"outputs.{output.var}": _place(output, values) for output in self._outputs})
             return _run, {"program": program, "templates": self._args, "values": values}
 
-        self.run_on_workers(prepare)
+        self.run_on_workers(inputs, prepare)
         collected = [_collect(output, str(values[f"outputs.{output.var}"])) for output in self._outputs]
         return tuple(collected) if len(collected) > 1 else next(iter(collected), None)
 

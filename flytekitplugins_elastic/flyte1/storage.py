@@ -10,7 +10,7 @@ from flytekit.configuration import DataConfig
 from flytekit.core.context_manager import FlyteContext
 from flytekit.core.data_persistence import FileAccessProvider
 
-from ..checkpoint.format.location import BlobLocation
+from ..checkpoint.format.location import BlobLocation, Claimant
 from . import internals
 
 OUR_CHECKPOINTS = "elastic"
@@ -52,6 +52,13 @@ def blob_location(ctx: FlyteContext) -> BlobLocation | None:
         return None
     current, previous = (path and f"{path.rstrip('/')}/{OUR_CHECKPOINTS}" for path in (current, previous))
     return BlobLocation(Storage.of(ctx.file_access).filesystem, str(current), previous)
+
+
+def lasting_location(ctx: FlyteContext, path: str, job_id: str, on_cluster: bool) -> BlobLocation:
+    """A retry has another job id, and shows by Flyte's checkpoint paths which job it follows."""
+    attempt = blob_location(ctx) if on_cluster else None
+    claimant = Claimant(job_id, attempt.folder, attempt.previous) if attempt else Claimant(job_id)
+    return BlobLocation(Storage.of(ctx.file_access).filesystem, path, claimant=claimant)
 
 
 def ledger_location(ctx: FlyteContext, job_id: str, on_cluster: bool) -> BlobLocation | None:

@@ -18,7 +18,8 @@ from flytekit.core.task import TaskPlugins
 from ..config import Elastic, check, for_every_elastic_class
 from ..engine.worker.failures import SetupError
 from ..engine.worker.user_modules import refuse_call_during_import
-from . import internals, overrides, template
+from . import checkpoint_path, internals, overrides, template
+from .agent_files import file_outputs
 from .call import Call
 from .context import WorkerContext
 from .dispatch import current_dispatch
@@ -50,6 +51,7 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         self._variants: dict[str, Any] = {}
         # Version 1 selects the Kubeflow form of `custom`.
         super().__init__(task_config=task_config, task_type_version=1, **kwargs)
+        checkpoint_path.check(task_config, self.python_interface.inputs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         refuse_call_during_import()
@@ -62,6 +64,7 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         """The same task under another config, and under a name of its own."""
         original, encoded = self._original, overrides.encode(config)
         if encoded not in self._variants:
+            checkpoint_path.check(config, self.python_interface.inputs)
             variant = self._variants[encoded] = copy.copy(original)
             variant.config = config
             digest = hashlib.sha256(encoded.encode()).hexdigest()[:8]
@@ -91,13 +94,16 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         self._take_over_pod(ctx)
         return super().dispatch_execute(ctx, input_literal_map)
 
-    def run_on_workers(self, prepare: Callable[[], tuple[Callable[..., Any], dict[str, Any]]]) -> Any:
+    def run_on_workers(
+        self, inputs: dict[str, Any], prepare: Callable[[], tuple[Callable[..., Any], dict[str, Any]]]
+    ) -> Any:
         """`prepare` gives the function that each worker calls, and its arguments."""
         ctx = FlyteContextManager.current_context()
         self._take_over_pod(ctx)  # A map task calls `execute` directly.
 
         def prepare_call() -> Call:
-            return Call(*prepare(), WorkerContext.capture(ctx))
+            path = checkpoint_path.resolve(self._facts(ctx).config, inputs)
+            return Call(*prepare(), WorkerContext.capture(ctx), path, file_outputs(self.python_interface.outputs))
 
         if dispatch := current_dispatch.get():
             return dispatch.pause(prepare_call())
@@ -129,7 +135,7 @@ class ElasticFunctionTask(ElasticTask, PythonFunctionTask[Elastic]):
             raise ValueError("A @dynamic cannot be Elastic itself: give the config to a @task that it calls.")
 
     def execute(self, **kwargs: Any) -> Any:
-        return self.run_on_workers(lambda: (self.task_function, kwargs))
+        return self.run_on_workers(kwargs, lambda: (self.task_function, kwargs))
 
 
 # flytekit looks plugins up by the exact type of the config.

@@ -27,14 +27,15 @@ _STYLE = """<style>
 .elastic .key{color:#555;font-size:12px}.elastic i{display:inline-block;width:10px;height:10px;margin:0 4px 0 14px}
 .elastic table{width:100%;border-collapse:collapse}
 .elastic th,.elastic td{text-align:left;vertical-align:top;padding:4px 16px 4px 0;border-bottom:1px solid #e5e5e5}
-.elastic td{overflow-wrap:anywhere}.elastic .tight{white-space:nowrap}.elastic th{position:sticky;top:0;background:#fff}
+.elastic td,.elastic code{overflow-wrap:anywhere}
+.elastic .tight{white-space:nowrap}.elastic th{position:sticky;top:0;background:#fff}
 .elastic pre{background:#f6f6f6;padding:12px;overflow:auto;max-height:420px;font-size:12px}
 </style>"""
 _FAULT, _CHECKPOINT = "#111", "#2457c5"
 
 
 def render(timeline: Timeline) -> str:
-    sections = (_figures(timeline), _lanes(timeline), _rounds(timeline), _exclusions(timeline), _cause(timeline))
+    sections = (section(timeline) for section in (_figures, _lanes, _rounds, _stored, _exclusions, _cause))
     return f'{_STYLE}<div class="elastic">{"".join(sections)}</div>'
 
 
@@ -114,18 +115,30 @@ def _rounds(timeline: Timeline) -> str:
     def row(each: Round) -> str:
         why = each.stop.stop.describe(each.stop.failure) if each.stop and each.stop.stop else ""
         cost = "" if each.cost is None else duration(each.cost)
+        resumed = f"step {e.step}, {'blob store' if e.uri else 'memory'}" if (e := each.resumed) else ""
         return (
             f'<tr><td class="tight">{each.number}</td><td class="tight">{duration(each.began - timeline.began)}</td>'
-            f'<td>{escape(_name_nodes(each.nodes))}</td><td class="tight">{duration(each.ended - each.training)}</td>'
+            f'<td>{escape(_name_nodes(each.nodes))}</td><td class="tight">{resumed}</td>'
+            f'<td class="tight">{duration(each.ended - each.training)}</td>'
             f'<td>{escape(why)}</td><td class="tight">{cost}</td></tr>'
         )
 
     head = "".join(
-        f'<th class="tight">{name}</th>' for name in ("Round", "At", "Members", "Trained", "Stopped by", "Cost")
+        f'<th class="tight">{name}</th>'
+        for name in ("Round", "At", "Members", "Resumed from", "Trained", "Stopped by", "Cost")
     )
     return (
         f'<h2>Rounds</h2><div class="scroll"><table><tr>{head}</tr>{"".join(map(row, timeline.rounds))}</table></div>'
     )
+
+
+def _stored(timeline: Timeline) -> str:
+    if not (event := timeline.stored):
+        return ""
+    age = f", stored {duration(max(0, timeline.ended - event.time))} ago" * (
+        event.kind == "stored" and not timeline.end
+    )
+    return f"<h2>Newest stored checkpoint</h2><p>Step {event.step}{age}, at <code>{escape(event.uri or '')}</code></p>"
 
 
 def _exclusions(timeline: Timeline) -> str:

@@ -23,6 +23,7 @@ class Round:
     kept_until: float
     """Training after this was done again."""
     checkpoints: list[Event] = field(default_factory=list)
+    resumed: Event | None = None
     stop: Event | None = None
     cost: float | None = None
     """From the last step that was kept to the next round's first."""
@@ -37,6 +38,8 @@ class Timeline:
         self.ended = max(self.end.time if self.end else now, self.began + 1e-3)
         self.rounds = _rounds(events)
         self.exclusions = [event for event in events if event.kind == "excluded"]
+        in_store = (event for event in reversed(events) if event.kind in ("stored", "resumed") and event.uri)
+        self.stored = next(in_store, None)
         if self.rounds and self.rounds[-1].stop is None:
             self.rounds[-1].ended = self.rounds[-1].kept_until = self.ended
         for earlier, later in zip(self.rounds, self.rounds[1:], strict=False):
@@ -90,6 +93,8 @@ def _rounds(events: Sequence[Event]) -> list[Round]:
         elif event.kind == "checkpoint":
             current.checkpoints.append(event)
             current.ended = current.kept_until = event.time
+        elif event.kind == "resumed":
+            current.resumed = event
         elif event.kind == "stop":
             current.ended, current.stop = event.time, event
     return rounds

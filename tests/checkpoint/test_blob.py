@@ -1,19 +1,39 @@
 """The blob store tier, on a real MinIO."""
 
-import io
 import json
+import math
 import shutil
+import socket
 import time
 from pathlib import Path
 
 import fsspec
 import pytest
 import torch
-from checkpoint_servers import Cluster, loaded_steps, save
+from checkpoint_servers import Cluster, in_folder, loaded_per_rank, loaded_steps, save, together
 from servers import Minio, wait_for
 from states import assert_same, everything
 
-from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
+from flytekitplugins_elastic.checkpoint.format.location import BlobLocation, UploadPolicy
+from flytekitplugins_elastic.checkpoint.format.manifest import PIECE_SIZE
+from flytekitplugins_elastic.checkpoint.server import blob
+
+
+class Watched:
+    """One node's view of the store, which notes the pieces that it moves and refuses some calls."""
+
+    def __init__(self, filesystem, refuses=()):
+        self._filesystem, self._refuses, self.written, self.read = filesystem, refuses, [], []
+
+    def __getattr__(self, name):
+        def call(path, *args, **kwargs):
+            if name in self._refuses:
+                raise PermissionError("Access Denied")
+            if name in ("pipe_file", "cat_file") and not path.endswith(".json"):
+                (self.written if name == "pipe_file" else self.read).append(path.rpartition("/")[2].rpartition(".")[0])
+            return getattr(self._filesystem, name)(path, *args, **kwargs)
+
+        return call
 
 
 @pytest.fixture
@@ -26,9 +46,9 @@ def attempt(minio, s3):
     """Starts the task's next attempt, and gives its first node, its ranks and its folder."""
     bucket, folders, clusters = minio.new_bucket(), [None], []
 
-    def start(nodes=1):
+    def start(nodes=1, refuses=()):
         folders.append(f"{bucket}/{len(folders)}")
-        clusters.append(cluster := Cluster(BlobLocation(lambda _: s3, folders[-1], folders[-2])))
+        clusters.append(cluster := Cluster(BlobLocation(lambda _: Watched(s3, refuses), folders[-1], folders[-2])))
         servers = [cluster.new_node() for _ in range(nodes)]
         return servers[-1], cluster.start_round(*servers), folders[-1]
 
@@ -41,24 +61,124 @@ def stored_steps(s3, folder):
     return [json.loads(s3.cat_file(path))["step"] for path in s3.glob(f"{folder}/*/manifest.json")]
 
 
-def test_a_retry_resumes_even_after_an_attempt_that_saved_nothing(attempt):
-    node, ranks, _ = attempt(nodes=3)
+def test_a_retry_resumes_even_after_an_attempt_that_saved_nothing(attempt, s3):
+    node, ranks, folder = attempt(nodes=3)
     save(ranks, 7, per_rank=True, state=everything())
     node.flush().result()
-    attempt()[0].flush().result()
-    _, ranks, _ = attempt(nodes=3)
-    assert_same(ranks[2].load(None), everything())
-    assert [rank.load_per_rank() for rank in ranks] == [f"7 of rank {rank}" for rank in range(3)]
+    with Cluster(BlobLocation(lambda _: s3, f"{folder}-idle", folder)) as idle:
+        idle.new_node()
+        wait_for(lambda: s3.exists(f"{folder}-idle/previous.json"), "the link")
+    with Cluster(BlobLocation(lambda _: s3, f"{folder}-last", f"{folder}-idle")) as last:
+        ranks = last.start_round(*last.new_nodes(3))
+        assert_same(ranks[2].load(), everything())
+        assert loaded_per_rank(ranks) == [f"7 of rank {rank}" for rank in range(3)]
 
 
-def test_the_last_few_are_kept_and_plain_torch_reads_them(attempt, s3):
-    node, ranks, folder = attempt()
-    for step in range(5):
-        save(ranks, step, state={"step": step, "weights": torch.ones(2)})
+def test_each_node_moves_its_own_parts_once_and_they_share_the_state(minio, s3):
+    folder, state = minio.new_bucket(), {"step": 1, "weights": torch.arange(PIECE_SIZE // 8 + 9)}
+
+    def start(cluster):
+        stores = [Watched(s3), Watched(s3)]
+        nodes = [cluster.new_node(blob=BlobLocation(lambda _, store=store: store, folder)) for store in stores]
+        return stores, nodes, cluster.start_round(*nodes)
+
+    with Cluster(workers=2) as cluster:
+        stores, nodes, ranks = start(cluster)
+        save(ranks, 1, per_rank=True, state=state)
+        together(lambda node: node.flush().result(), nodes)
+        written = [sorted(store.written) for store in stores]
+        assert written == [["rank-0.0", "rank-1.0", "state.0"], ["rank-2.0", "rank-3.0", "state.1"]]
+        stores, _, ranks = start(cluster)
+        for rank in ranks:
+            assert_same(rank.load(), state)
+        assert loaded_per_rank(ranks) == [f"1 of rank {rank}" for rank in range(4)]
+        assert sorted(stores[1].read) == ["rank-2.0", "rank-3.0", "state.0", "state.1"]
+
+
+def test_the_last_three_are_kept_and_the_newest_without_a_nan(attempt, s3):
+    node, ranks, folder = attempt(nodes=2)
+    for step in range(9):
+        for rank in ranks:
+            weights = torch.tensor([1, -math.nan if step > 4 and rank.client.rank else 0], dtype=torch.bfloat16)
+            rank.save({"best": math.nan}, step, weights)
         node.flush().result()
-    assert stored_steps(s3, folder) == [2, 3, 4]
-    state = torch.load(io.BytesIO(s3.cat_file(f"{folder}/step-000000000004-1-0/state.pt")), weights_only=True)
-    assert_same(state, {"step": 4, "weights": torch.ones(2)})
+        assert step != 4 or stored_steps(s3, folder) == [2, 3, 4]
+    assert stored_steps(s3, folder) == [4, 6, 7, 8]
+
+
+def test_a_roll_back_holds_in_the_next_attempts(attempt):
+    node, ranks, _ = attempt()
+    save(ranks, 100)
+    node.flush().result()
+    node, ranks, _ = attempt()
+    assert loaded_steps(ranks) == [100]
+    save(ranks, 49)
+    node.flush().result()
+    node, ranks, _ = attempt()
+    assert (loaded_steps(ranks), ranks[0].steps()) == ([49], [49, 100])
+    save(ranks, 60)
+    node.flush().result()
+    assert ranks[0].load(step=49) == {"step": 49}
+    save(ranks, 50)
+    node.flush().result()
+    assert loaded_steps(attempt()[1]) == [50]
+
+
+def test_a_node_that_missed_a_round_does_not_resume_from_its_old_step(tmp_path, caplog):
+    with Cluster(in_folder(tmp_path)) as cluster:
+        save(cluster.start_round(cut_off := cluster.new_node(), other := cluster.new_node()), 10)
+        save(cluster.start_round(other), 157)
+        other.flush().result()
+        assert loaded_steps(cluster.start_round(cut_off, cluster.new_node())) == [157, 157]
+    assert f"resuming from step 157 in the blob store, at {tmp_path}/step-000000000157-2-0" in caplog.text
+
+
+def test_a_step_that_was_stored_and_never_copied_is_not_forgotten(tmp_path):
+    with Cluster(in_folder(tmp_path)) as cluster:
+        ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+        for step in (1, 2):
+            save(ranks, step)
+        save(ranks[:1], 3)
+        nodes[0].flush().result()
+        assert loaded_steps(cluster.start_round(nodes[1])) == [3]
+
+
+def test_an_attempt_that_could_not_write_is_named_by_the_next(attempt, caplog):
+    node, ranks, _ = attempt()
+    save(ranks, 5)
+    node.flush().result()
+    node, ranks, mute = attempt(refuses=["pipe_file"])
+    assert loaded_steps(ranks) == [5]
+    wait_for(lambda: f"cannot write {mute}/previous.json: PermissionError" in caplog.text, "the warning")
+    assert loaded_steps(attempt()[1]) == [None]
+    assert f"CANNOT TELL whether an earlier attempt stored one: {mute} is empty" in caplog.text
+
+
+def test_pruning_that_fails_gets_one_warning(attempt, s3, caplog):
+    node, ranks, folder = attempt(refuses=["rm"])
+    for step in range(6):
+        save(ranks, step)
+        node.flush().result()
+    assert (len(stored_steps(s3, folder)), caplog.text.count("old checkpoints cannot be removed")) == (6, 1)
+
+
+def test_nodes_that_do_not_share_their_folder_store_no_manifest(tmp_path, caplog):
+    class Elsewhere(Watched):
+        def pipe_file(self, path, data):
+            self._filesystem.pipe_file(path.replace(str(tmp_path), "memory://elsewhere"), data)
+
+    with Cluster() as cluster:
+        apart = BlobLocation(lambda _: Elsewhere(fsspec.filesystem("memory")), str(tmp_path))
+        nodes = cluster.new_node(blob=in_folder(tmp_path)), cluster.new_node(blob=apart)
+        save(cluster.start_round(*nodes), 1, per_rank=True)
+        nodes[0].flush().result()
+    assert "use a folder that all nodes share" in caplog.text
+    assert not list(tmp_path.glob("*/manifest.json"))
+
+
+def test_the_default_interval_grows_with_the_state():
+    assert [UploadPolicy().interval_after(mib << 20) for mib in (1, 256, 1024, 10**5)] == [30, 30, 120, 600]
+    assert UploadPolicy.parse({"FLYTE_ELASTIC_UPLOAD_INTERVAL": "5"}).interval_after(2**40) == 5
 
 
 @pytest.mark.parametrize(
@@ -66,8 +186,8 @@ def test_the_last_few_are_kept_and_plain_torch_reads_them(attempt, s3):
     [
         ("manifest.json", None, "its upload was cut short"),
         ("manifest.json", b'{"form', "manifest.json cannot be read"),
-        ("state.pt", b"rot", "state.pt does not match its checksum"),
-        ("rank-1.pt", None, "rank-1.pt is missing"),
+        ("state.0.*", b"rot", "piece 0 of state does not match its checksum"),
+        ("rank-1.0.*", None, "piece 0 of rank-1 is missing"),
     ],
 )
 def test_a_damaged_upload_falls_back_to_the_one_before(attempt, s3, capsys, name, contents, warning):
@@ -75,7 +195,7 @@ def test_a_damaged_upload_falls_back_to_the_one_before(attempt, s3, capsys, name
     for step in (1, 2):
         save(ranks, step, per_rank=True)
         node.flush().result()
-    path = f"{folder}/step-000000000002-1-0/{name}"
+    (path,) = s3.glob(f"{folder}/step-000000000002-1-0/{name}")
     s3.pipe_file(path, contents) if contents else s3.rm_file(path)
     assert loaded_steps(attempt(nodes=2)[1]) == [1, 1]
     assert warning in capsys.readouterr().err
@@ -83,7 +203,7 @@ def test_a_damaged_upload_falls_back_to_the_one_before(attempt, s3, capsys, name
 
 def test_a_newer_format_is_refused_rather_than_skipped(attempt, s3):
     _, _, folder = attempt()
-    s3.pipe_file(f"{folder}/step-000000000001-1-0/manifest.json", b'{"format": 2}')
+    s3.pipe_file(f"{folder}/step-000000000001-1-0/manifest.json", b'{"format": 3}')
     with pytest.raises(RuntimeError, match="needs a newer flytekitplugins-elastic"):
         loaded_steps(attempt()[1])
 
@@ -106,10 +226,9 @@ def test_an_outage_does_not_stop_training(tmp_path, monkeypatch, caplog):
     with Minio(tmp_path) as minio:
         s3, folder = minio.filesystem(config_kwargs={"retries": {"max_attempts": 0}}), minio.new_bucket()
         s3.retries = 1
-        minio.kill()
         with Cluster(BlobLocation(lambda _: s3, folder)) as cluster:
             ranks = cluster.start_round(node := cluster.new_node())
-            assert loaded_steps(ranks) == [None]
+            minio.kill()
             save(ranks, 1)
             wait_for(lambda: "cannot upload checkpoints" in caplog.text, "the warning")
             save(ranks, 2)
@@ -119,13 +238,47 @@ def test_an_outage_does_not_stop_training(tmp_path, monkeypatch, caplog):
             wait_for(lambda: 2 in stored_steps(s3, folder), "the upload after the outage")
 
 
-def test_the_stored_sample_of_format_1_opens(tmp_path):
-    """Never write this sample again: it stands for what users have stored."""
-    shutil.copytree(Path(__file__).parents[1] / "data/checkpoint-format-1", tmp_path / "old")
-    local = fsspec.filesystem("file", auto_mkdir=True)
-    with Cluster(BlobLocation(lambda _: local, str(tmp_path / "new"), str(tmp_path / "old")), workers=2) as cluster:
+def test_a_restart_with_nothing_in_memory_waits_out_an_outage(tmp_path, caplog):
+    with Minio(tmp_path) as minio:
+        s3, folder = minio.filesystem(config_kwargs={"retries": {"max_attempts": 0}}), minio.new_bucket()
+        s3.retries = 1
+        with Cluster(BlobLocation(lambda _: s3, folder)) as cluster:
+            save(cluster.start_round(node := cluster.new_node()), 50)
+            node.flush().result()
+            minio.kill()
+
+            def mend():
+                wait_for(lambda: f"waiting for the blob store: cannot list {folder}" in caplog.text, "the line")
+                minio.start()
+
+            steps, _ = together(
+                lambda act: act(), [lambda: loaded_steps(cluster.start_round(cluster.new_node())), mend]
+            )
+            assert steps == [50]
+
+
+def test_a_store_that_never_answers_is_named_and_given_up(minio, monkeypatch, caplog):
+    assert blob.CALL_TIMEOUT < 60
+    monkeypatch.setattr(blob, "CALL_TIMEOUT", 0.2)
+    monkeypatch.setattr(blob, "PATIENCE", 0.5)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        s3 = fsspec.filesystem("s3", endpoint_url=f"http://127.0.0.1:{mute.getsockname()[1]}", anon=True)
+        gave_up = pytest.raises(RuntimeError, match="Gave up on the blob store.*s3://runs/a: no answer within 0.2 s")
+        with Cluster(BlobLocation(lambda _: s3, "s3://runs/a")) as cluster, gave_up:
+            cluster.start_round(cluster.new_node())
+    assert "waiting for the blob store: cannot list s3://runs/a" in caplog.text
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_the_stored_sample_of_each_format_opens(tmp_path, number):
+    """Never write these samples again: they stand for what users have stored."""
+    shutil.copytree(Path(__file__).parents[1] / f"data/checkpoint-format-{number}", tmp_path / "old")
+    with Cluster(in_folder(tmp_path / "new", tmp_path / "old"), workers=2) as cluster:
         ranks = cluster.start_round(cluster.new_node())
         state = ranks[1].load({"sharded": torch.zeros(5, 2)})
         assert torch.equal(state.pop("sharded"), torch.arange(10.0).reshape(5, 2))
         assert_same(state, everything())
         assert ranks[1].load_per_rank() == {"rank": 1}
+        save(ranks, 0)
+        ranks[0].persist()
+        assert loaded_steps(cluster.start_round(cluster.new_node())) == [0, 0], "a later save is newer in any format"

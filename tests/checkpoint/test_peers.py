@@ -6,13 +6,11 @@ import os
 import socket
 import threading
 
-import fsspec
 import pytest
 import torch
-from checkpoint_servers import Cluster, loaded_steps, save
+from checkpoint_servers import Cluster, in_folder, loaded_steps, save, wait_until_copied
 
 from flytekitplugins_elastic.checkpoint.format import layout
-from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
 from flytekitplugins_elastic.checkpoint.format.messages import (
     SMALL_PART,
     Key,
@@ -60,7 +58,7 @@ def test_a_save_that_is_cut_short_leaves_the_previous_step(cluster):
     for step in (1, 2):
         save(ranks, step)
     with contextlib.suppress(KeyboardInterrupt), ranks[0].client.conversation() as server:
-        server.ask(Reserve(Key(Step(Version(3, 1), 2, ("state",)), "state"), 4096), Reserved)
+        server.ask(Reserve(Key(Step(Version(1, 0, 3), 2, ("state",)), "state"), 4096), Reserved)
         with open(server.fds[0], "wb", closefd=False) as memory:
             memory.write(b"torn" * 100)
         raise KeyboardInterrupt
@@ -70,14 +68,13 @@ def test_a_save_that_is_cut_short_leaves_the_previous_step(cluster):
 class Stall(threading.Event):
     """A listener that holds the server up, from its first commit on."""
 
-    def saved(self, _):
+    def saved(self, *_):
         assert self.wait(60)
 
 
 @pytest.mark.parametrize("ending", ["restart", "flush"])
 def test_saves_do_not_wait_for_a_busy_server_and_outlive_their_worker(tmp_path, ending):
-    local = fsspec.filesystem("file", auto_mkdir=True)
-    with Cluster(BlobLocation(lambda _: local, str(tmp_path))) as cluster:
+    with Cluster(in_folder(tmp_path)) as cluster:
         (rank,) = cluster.start_round(node := cluster.new_node((stall := Stall()).saved))
         for step in range(50):
             rank.save({"step": step}, step, None)
@@ -98,7 +95,8 @@ def test_states_around_the_size_that_is_sent_come_back_whole(cluster):
 
 def test_a_save_in_the_middle_of_a_save_does_not_tear_it(cluster):
     ranks = cluster.start_round(node := cluster.new_node())
-    save(ranks, 0)
+    for _ in range(4):
+        save(ranks, 0)
 
     class Interruption(torch.overrides.TorchFunctionMode):
         """As by a signal handler, after the first copy."""
@@ -118,6 +116,7 @@ def test_a_save_in_the_middle_of_a_save_does_not_tear_it(cluster):
 def test_a_new_and_empty_rank_0_gets_the_newest_step(cluster):
     behind, ahead = cluster.new_node(), cluster.new_node()
     ranks = cluster.start_round(behind, ahead)
+    save(ranks, 0)
     save(ranks, 1)
     save(ranks[2:], 2, state={"step": 2, "weights": torch.arange(3_000_000)})
     ranks = cluster.start_round(cluster.new_node(), behind, ahead)
@@ -159,6 +158,7 @@ def test_a_step_is_complete_only_with_every_ranks_own_state(cluster):
 def test_per_rank_state_outlives_its_node_but_not_its_world_size(cluster):
     first, lost, last = (cluster.new_node() for _ in range(3))
     save(cluster.start_round(first, lost, last), 5, per_rank=True)
+    wait_until_copied((first, lost, last), 5)
     lost.close()
     ranks = cluster.start_round(first, last, cluster.new_node())
     assert [rank.load_per_rank() for rank in ranks] == [f"5 of rank {rank}" for rank in range(6)]
@@ -189,15 +189,3 @@ def test_bytes_that_change_on_the_way_are_noticed():
     source, target = Buffer().resize(100), Buffer().resize(100)
     with sender, wire_in, wire_out, receiver, pytest.raises(ConnectionError, match="checksum"):
         asyncio.run(send_and_receive())
-
-
-def test_a_node_that_is_evicted_first_hands_its_files_over(cluster):
-    nodes = cluster.new_node(), cluster.new_node()
-    ranks = cluster.start_round(*nodes)
-    for session in (ranks[0], ranks[2]):
-        with session.client.conversation() as channel:
-            channel.ask(ListFiles(), dict)  # It is answered once the round's own exchange of files is over.
-    nodes[0].node.files.put("folder", None, 1)  # As if its copy in the background had yet to begin.
-    assert nodes[1].node.files.digest() != nodes[0].node.files.digest()
-    nodes[0].hand_over().result()
-    assert nodes[1].node.files.digest() == nodes[0].node.files.digest()

@@ -1,6 +1,5 @@
 """Training that is disturbed ends where undisturbed training does."""
 
-import itertools
 import json
 import random
 
@@ -19,8 +18,7 @@ def undisturbed(folder, config, **inputs):
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP2"])
-def test_killed_workers_and_nodes_leave_the_weights_bit_identical(tmp_path, monkeypatch, sharded):
-    monkeypatch.setenv("FLYTE_ELASTIC_UPLOAD_INTERVAL", "0.2")
+def test_killed_workers_and_nodes_leave_the_weights_bit_identical(tmp_path, caplog, sharded):
     config, inputs = Elastic(2, 2, max_restarts=10), {"steps": 50, "sharded": sharded, "pause": 0.02}
     expected = undisturbed(tmp_path, config, **inputs)
     chance = random.Random(1)
@@ -30,9 +28,7 @@ def test_killed_workers_and_nodes_leave_the_weights_bit_identical(tmp_path, monk
         (tmp_path / (f"save-{fault}" if index % 3 else fault)).touch()
     assert json.loads(learn.with_config(config)(folder=str(tmp_path), **inputs)) == expected
     assert not list(tmp_path.glob("*-*-*"))
-    steps = [step for step, _ in steps_taken(tmp_path)]
-    if not sharded:  # A lost node's shards come from the blob store, which is further behind.
-        assert all(later >= earlier for earlier, later in itertools.pairwise(steps)), "more than a step was lost"
+    assert caplog.text.count("resuming from step") == caplog.text.count(" in memory") >= 6
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP2"])
@@ -40,47 +36,53 @@ def test_a_changing_world_size_changes_the_weights_by_rounding_alone(tmp_path, n
     inputs = {"steps": 30, "sharded": sharded, "dropout": 0.0, "pause": 0.0}
     expected = undisturbed(tmp_path, Elastic(nproc_per_node=2), **inputs)
     task = learn.with_config(Elastic("1:2", 2, rdzv_configs={"last_call_timeout": 0}))
-    env = {"FLYTE_ELASTIC_UPLOAD_INTERVAL": "0.2"}
-    with Job.of_task(task, {"folder": str(tmp_path), **inputs}, tmp_path / "job", network, env) as job:
+    with Job.of_task(task, {"folder": str(tmp_path), **inputs}, tmp_path / "job", network) as job:
         holds = [tmp_path / "hold-7", tmp_path / "hold-16"]
         for hold in holds:
             hold.touch()
         job.start(0)
-        wait_for(lambda: (6, 2) in steps_taken(tmp_path), job.logs)
+        wait_for(lambda: len(list(tmp_path.glob("held-7-*"))) == 2, job.logs)
         job.start(1)
         job.pods[0].wait_for_line("4 workers on 2 nodes")
         holds[0].unlink()
-        wait_for(lambda: list(tmp_path.glob("job/checkpoints/elastic/step-*15-*/manifest.json")), job.logs)
-        job.pods[1].kill()
+        wait_for(lambda: len(list(tmp_path.glob("held-16-*"))) == 4, job.logs)
+        job.pods[1].terminate()
         job.pods[0].wait_for_line("round 3 starts")
         holds[1].unlink()
         actual = json.loads(job.finish().text)
-        assert ("resuming from step 15 in the blob store" in job.pods[0].output) == sharded
+        assert "resuming from step 15 in memory" in job.pods[0].output
     assert steps_taken(tmp_path) == [(step, 4 if 7 <= step < 16 else 2) for step in range(30)]
     torch.testing.assert_close(torch.tensor(actual["weights"]), torch.tensor(expected["weights"]))
 
 
-def test_sigterm_and_a_final_failure_flush_for_the_next_attempt(tmp_path, network):
-    expected = undisturbed(tmp_path, Elastic(), steps=12)
-    inputs = {"folder": str(tmp_path), "steps": 12, "sharded": False, "dropout": 0.2, "pause": 0.1}
+def test_shards_outlive_the_eviction_of_all_pods_and_a_final_failure(tmp_path, network):
+    expected = undisturbed(tmp_path, Elastic(nproc_per_node=2), steps=12, sharded=True)
+    inputs = {"folder": str(tmp_path), "steps": 12, "sharded": True, "dropout": 0.2, "pause": 0.0}
     with Minio(tmp_path, network.address) as minio:
         bucket = minio.new_bucket()
 
-        def attempt(number):
+        def attempt(number, config):
             paths = {"checkpointOutputPrefix": f"{bucket}/{number}", "prevCheckpointPrefix": f"{bucket}/{number - 1}"}
-            job = Job.of_task(learn, inputs, tmp_path / f"attempt-{number}", network, minio.flyte_env, paths)
+            folder = tmp_path / f"attempt-{number}"
+            env = minio.flyte_env | {
+                "OMP_NUM_THREADS": "1"
+            }  # A node's only worker would get more, and round otherwise.
+            job = Job.of_task(learn.with_config(config), inputs, folder, network, env, paths)
             job.start()
             return job
 
         (tmp_path / "hold-4").touch()
-        with attempt(1) as job:
-            wait_for(lambda: (3, 1) in steps_taken(tmp_path), job.logs)
+        with attempt(1, Elastic(2)) as job:
+            wait_for(lambda: len(list(tmp_path.glob("held-4-*"))) == 2, job.logs)
             job.pods[0].terminate()
-            assert (job.pods[0].wait(), job.stored_files) == (143, [])
+            job.pods[1].wait_for_line("got SIGTERM and is gone")
+            job.pods[1].terminate()
+            assert ([pod.wait() for pod in job.all_pods], job.stored_files) == ([143, 143], [])
         (tmp_path / "hold-4").unlink()
         (tmp_path / "8-0-worker").touch()
-        with attempt(2) as job:
+        with attempt(2, Elastic(nproc_per_node=2)) as job:
             assert "SIGKILL" in job.finish().error.message
-        with attempt(3) as job:
+            assert f"resuming from step 3 in the blob store, at {bucket}/1/elastic/step-" in job.logs()
+        with attempt(3, Elastic(nproc_per_node=2)) as job:
             assert json.loads(job.finish().text) == expected
     assert len(steps_taken(tmp_path)) <= 14

@@ -1,6 +1,7 @@
 """What can be saved, outside any task."""
 
 import gc
+import random
 import re
 import warnings
 import weakref
@@ -82,9 +83,9 @@ def test_into_is_filled_in_place():
 @pytest.mark.parametrize(
     ("value", "what"),
     [
-        (torch.nn.Linear(1, 1), "a Linear"),
+        (random.Random(), "a Random"),
         (np.array([object()]), "an array of Python objects"),
-        (torch.eye(2).to_sparse(), "a sparse"),
+        (torch.empty(2, device="meta"), "a quantized, nested or meta tensor"),
         ({torch.ones(1): 1}, "keyed by a Tensor"),
     ],
 )

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from simulator import simulate
 
+from flytekitplugins_elastic.checkpoint.server import placement
 from flytekitplugins_elastic.engine.protocol import election, leader, node
 
 SCHEDULES = 2000
@@ -56,6 +57,7 @@ def with_bug(module, right, wrong):
         (leader, "members, cut_off = self.nodes.connected(ready)", "members, cut_off = ready, []", "link that is down"),
         (leader, "is_in_the_way and rules.may_resign", "False", "a job that could go on"),
         (election, 'self._has_lasted(f"bid {entry.index}", BID_STANDS)', "False", "could go on|without end"),
+        (placement, "self.ranks_of((node - 1) %", "self.ranks_of((node + 1) %", "a copied step is lost with one node"),
     ],
     ids=[
         "early exit",
@@ -66,6 +68,7 @@ def with_bug(module, right, wrong):
         "link",
         "stubborn",
         "no failover",
+        "wrong neighbour",
     ],
 )
 def test_a_planted_bug_is_caught(module, right, wrong, complaint):

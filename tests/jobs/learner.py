@@ -27,6 +27,7 @@ def strike(folder, step):
     for fault in folder.glob(f"{step}-{dist.get_rank()}-*"):
         threading.Timer(step % 5 / 1000, carry_out, [fault]).start()  # Some way into the step.
     while (folder / f"hold-{step}").exists():
+        (folder / f"held-{step}-{dist.get_rank()}").touch()
         time.sleep(0.02)
 
 
@@ -51,7 +52,6 @@ def learn(folder: str, steps: int, sharded: bool = False, dropout: float = 0.2, 
     inputs, targets = torch.randn(SAMPLES, 8), torch.randn(SAMPLES, 3)
     network = nn.Sequential(nn.Linear(8, WIDTH), nn.Dropout(dropout), nn.Tanh(), nn.Linear(WIDTH, 3))
     if sharded:
-        from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
         from torch.distributed.fsdp import fully_shard
 
         model = fully_shard(network, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
@@ -59,40 +59,32 @@ def learn(folder: str, steps: int, sharded: bool = False, dropout: float = 0.2, 
         # Without this, DDP lays its buckets out anew after a first step, and sums in another order.
         model = nn.parallel.DistributedDataParallel(network, find_unused_parameters=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.001, eps=1e-3)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
     sampler = ElasticSampler(range(SAMPLES))
     torch.manual_seed(1 + dist.get_rank())
 
-    def state(step):
-        both = get_state_dict(model, optimizer) if sharded else (network.state_dict(), optimizer.state_dict())
-        return {"model": both[0], "optimizer": both[1], "sampler": sampler.state_dict(), "step": step}
-
-    saved = checkpoint.load(into=state(-1))
-    if saved and sharded:
-        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
-    elif saved:
-        optimizer.load_state_dict(saved["optimizer"])
-    if saved:
-        sampler.load_state_dict(saved["sampler"])
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "sampler": sampler, "step": -1}
+    checkpoint.load(into=state)
     if (own := checkpoint.load_per_rank()) is not None:
-        assert_filled(own["buffer"], saved["step"] * 100 + dist.get_rank())
+        assert_filled(own["buffer"], state["step"] * 100 + dist.get_rank())
         torch.set_rng_state(own["generator"])
 
     batch_size = GLOBAL_BATCH // dist.get_world_size()
-    for step in range(saved["step"] + 1 if saved else 0, steps):
+    for step in range(state["step"] + 1, steps):
         strike(Path(folder), step)
         sampler.set_epoch(step * GLOBAL_BATCH // SAMPLES)
         batch = list(sampler)[:batch_size]
         optimizer.zero_grad()
         nn.functional.mse_loss(model(inputs[batch]), targets[batch]).backward()
         optimizer.step()
+        schedule.step()
         sampler.advance(batch_size)
         if dist.get_rank() == 0:
             with open(f"{folder}/steps", "a") as log:
                 log.write(f"{step} {dist.get_world_size()}\n")
         own = {"generator": torch.get_rng_state(), "buffer": filled(step * 100 + dist.get_rank())}
-        whole = state(step)
         with strike_in_save(Path(folder), step):
-            checkpoint.save(whole, step=step, per_rank=own)
+            checkpoint.save(state | {"step": step}, step=step, per_rank=own)
         time.sleep(pause)
     weights = torch.cat([(p.full_tensor() if sharded else p).detach().flatten() for p in network.parameters()])
     digest = hashlib.sha256(weights.numpy().tobytes()).hexdigest()

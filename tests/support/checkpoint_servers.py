@@ -2,12 +2,22 @@
 
 import contextlib
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import psutil
+from servers import wait_for
 
 from flytekitplugins_elastic.checkpoint.client.connection import Client
 from flytekitplugins_elastic.checkpoint.client.session import Session
-from flytekitplugins_elastic.checkpoint.format.location import UploadPolicy
+from flytekitplugins_elastic.checkpoint.format.location import BlobLocation, UploadPolicy
 from flytekitplugins_elastic.checkpoint.format.messages import Greet
 from flytekitplugins_elastic.checkpoint.server.server import CheckpointServer
+
+
+def in_folder(folder, previous=None, claimant=None):
+    return BlobLocation(lambda _: fsspec.filesystem("file"), str(folder), previous and str(previous), claimant)
 
 
 class Cluster(contextlib.ExitStack):
@@ -15,11 +25,17 @@ class Cluster(contextlib.ExitStack):
         super().__init__()
         self._blob, self._workers, self._round = blob, workers, 0
         self._clients = []
+        self.callback(self.end_workers)
 
-    def new_node(self, on_saved=lambda _: None):
-        server = CheckpointServer("127.0.0.1", self._blob, UploadPolicy.parse(os.environ), on_saved)
+    def new_node(self, report=lambda *_: None, blob=None):
+        server = CheckpointServer("127.0.0.1", UploadPolicy.parse(os.environ), report)
         self.callback(server.close)
+        if blob or self._blob:
+            server.use(blob or self._blob).result()
         return server
+
+    def new_nodes(self, count):
+        return [self.new_node() for _ in range(count)]
 
     def start_round(self, *nodes):
         """Gives each rank's session."""
@@ -35,14 +51,16 @@ class Cluster(contextlib.ExitStack):
 
     def end_workers(self):
         while self._clients:
-            with self._clients.pop().conversation() as channel:
+            with contextlib.suppress(OSError), self._clients.pop().conversation() as channel:
                 channel.close()
 
 
 def save(ranks, step, per_rank=False, state=None):
-    """Returns once the servers have seen it."""
+    """Returns once the servers have seen it. A number for `per_rank` pads each rank's to that many bytes."""
     for session in ranks:
         own = f"{step} of rank {session.client.rank}" if per_rank else None
+        if own and per_rank is not True:
+            own = own.encode().ljust(per_rank)
         session.save({"step": step} if state is None else state, step, own)
         with session.client.conversation() as channel:
             channel.ask(Greet(), int)
@@ -50,3 +68,56 @@ def save(ranks, step, per_rank=False, state=None):
 
 def loaded_steps(ranks):
     return [(session.load(None) or {}).get("step") for session in ranks]
+
+
+def loaded_per_rank(ranks):
+    parts = (session.load_per_rank() for session in ranks)
+    return [part.decode().strip() if isinstance(part, bytes) else part for part in parts]
+
+
+def wait_until_copied(nodes, step):
+    def is_copied(node):
+        peers, copied = node.round.peers, node.buffers.copied
+        ranks = {key.rank for key in node.buffers.parts() if key.step == copied and key.kind != "state"}
+        return copied and copied.version.step == step and ranks == peers.placement.kept_ranks(peers.own)
+
+    wait_for(lambda: all(on_loop(node, is_copied) for node in nodes), f"the copy of step {step}")
+
+
+def on_loop(server, look):
+    async def call():
+        return look(server.node)
+
+    return server._loop.submit(call()).result()
+
+
+def together(action, items):
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(action, items))
+
+
+@contextlib.contextmanager
+def frozen(node):
+    """Its sockets stay open, and it answers nothing."""
+    has_stopped, may_go_on = threading.Event(), threading.Event()
+    node._loop.call(lambda: (has_stopped.set(), may_go_on.wait(120)))
+    assert has_stopped.wait(60)
+    try:
+        yield
+    finally:
+        may_go_on.set()
+
+
+def checkpoint_memory():
+    """The bytes in all of this process's checkpoint buffers and files, whoever holds them."""
+    sizes = {}
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if "memfd:flyte-elastic" in os.readlink(path := f"/proc/self/fd/{fd}"):
+                stat = os.stat(path)
+                sizes[stat.st_ino] = stat.st_size
+    return sum(sizes.values())
+
+
+def thread_count():
+    return psutil.Process().num_threads()

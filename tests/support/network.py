@@ -101,6 +101,13 @@ class Bridge:
         # Leaving the bridge drops packets in silence. A link that is down would tell the pod.
         self._in_hub(f"link set {self._pods[name][0]} {'master br0' if up else 'nomaster'}")
 
+    def limit_speed(self, name, megabits):
+        """Each way."""
+        link, _, namespace = self._pods[name]
+        for place, device in ((self._hub, link), (namespace, "eth0")):
+            shaper = f"qdisc replace dev {device} root tbf rate {megabits}mbit burst 512kb latency 20ms"
+            subprocess.run(["tc", "-n", place, *shaper.split()], check=True)
+
     def set_path(self, name, others, up):
         """Between one pod and some others, in silence. "servers" stands for those that the test has started."""
         places = self._pods | {"servers": (None, self.address, None)}

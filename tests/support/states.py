@@ -1,6 +1,8 @@
 """A state with one of everything, and an exact comparison."""
 
-from collections import Counter
+from argparse import Namespace
+from collections import Counter, deque
+from dataclasses import is_dataclass
 
 import numpy as np
 import torch
@@ -32,17 +34,21 @@ def everything():
 def assert_same(actual, expected):
     assert type(actual) is type(expected)
     if isinstance(expected, torch.Tensor):
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        assert torch.equal(actual, expected)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     elif isinstance(expected, np.ndarray):
         np.testing.assert_array_equal(actual, expected, strict=True)
     elif isinstance(expected, dict):
-        assert list(actual) == list(expected)
+        assert_same(list(actual), list(expected))
         assert getattr(actual, "_metadata", None) == getattr(expected, "_metadata", None)
-        for key in expected:
-            assert_same(actual[key], expected[key])
-    elif isinstance(expected, list | tuple):
+        assert_same(list(actual.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple | deque):
+        assert getattr(actual, "maxlen", None) == getattr(expected, "maxlen", None)
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair)
+    elif isinstance(expected, Namespace) or is_dataclass(expected):
+        for name in getattr(expected, "__slots__", None) or vars(expected):
+            assert_same(getattr(actual, name), getattr(expected, name))
+    elif isinstance(expected, set | frozenset | int):
+        assert actual == expected
     else:
         assert repr(actual) == repr(expected)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import tempfile
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 from ..format.channel import Channel
-from ..format.messages import CheckpointError, Greet
+from ..format.location import BlobLocation, any_filesystem
+from ..format.messages import CheckpointError, Greet, Request
 from ..server.server import ADDRESS_VARIABLE, CheckpointServer
 
 
@@ -18,8 +21,11 @@ class Client:
         self._token, _, self._address = address.replace("@", "\0").partition(":")
         self._lock = threading.RLock()
         self._channel: Channel | None = None
+        self.round: int = self.ask(Greet(), int)
+
+    def ask(self, request: Request, answer_type: Any = None) -> Any:
         with self.conversation() as channel:
-            self.round: int = channel.ask(Greet(), int)
+            return channel.ask(request, answer_type)
 
     @contextlib.contextmanager
     def conversation(self) -> Iterator[Channel]:
@@ -53,6 +59,13 @@ def current_client() -> Client:
                 _standalone.begin_round(1, 0, [("", 1, _standalone.inventory().result())])
             _client = Client(_standalone.address, rank=0, local_rank=0, world_size=1)
         return _client
+
+
+def give_standalone_server_a_folder() -> None:
+    """It is not removed, since what `persist` gives must outlive the process."""
+    with _lock:
+        if _standalone and not _standalone.node.catalog:
+            _standalone.use(BlobLocation(any_filesystem, tempfile.mkdtemp(prefix="flyte-elastic-"))).result()
 
 
 def close_standalone_server() -> None:

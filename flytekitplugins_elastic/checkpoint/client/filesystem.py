@@ -8,7 +8,6 @@ import io
 import os
 import posixpath
 import sys
-from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -16,7 +15,7 @@ from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
 from ...system import OwnOffset, memory_file
-from ..format.messages import FileInfo, ListFiles, OpenFile, PutFile
+from ..format.messages import CheckpointError, DeleteFile, FileInfo, ListFiles, OpenFile, PutFile
 from ..server.buffers import require_memory
 from .connection import current_client
 
@@ -63,14 +62,14 @@ class AgentFileSystem(AbstractFileSystem):  # type: ignore[misc]
         path = self._strip_protocol(path)
         if not self.exists(path):
             with io.FileIO(memory_file("folder")) as empty:
-                _put(f"{path}/", [empty.fileno()])
+                _put(f"{path}/", empty.fileno())
         elif not exist_ok or self.isfile(path):
             raise _error(errno.EEXIST, path)
 
     def rmdir(self, path: str) -> None:
         if self.ls(path):
             raise _error(errno.ENOTEMPTY, path)
-        _put(f"{self._strip_protocol(path)}/")
+        _delete(f"{self._strip_protocol(path)}/")
 
     def rm(self, path: str | list[str], recursive: bool = False, maxdepth: int | None = None) -> None:
         for each in reversed(self.expand_path(path, recursive=recursive, maxdepth=maxdepth)):
@@ -80,13 +79,13 @@ class AgentFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 self.rmdir(each)
 
     def rm_file(self, path: str) -> None:
-        _put(self._file(path))
+        _delete(self._file(path))
 
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         if self.isdir(path1):
             return self.makedirs(path2, exist_ok=True)
         with self._read(path1) as source:  # Files never change, so two names can share one.
-            _put(self._strip_protocol(path2), [source.fd])
+            _put(self._strip_protocol(path2), source.fd)
 
     def _open(
         self, path: str, mode: str = "rb", block_size: int | None = None, autocommit: bool = True, **_: Any
@@ -148,7 +147,7 @@ class _Draft(io.BufferedRandom):
     def commit(self) -> None:
         if self._fd is not None:
             super().close()
-            _put(self.path, [self._fd])
+            _put(self.path, self._fd)
             self.discard()
 
     def discard(self) -> None:
@@ -163,14 +162,20 @@ class _Draft(io.BufferedRandom):
 
 
 def _listing(prefix: str) -> dict[str, FileInfo]:
-    with current_client().conversation() as server:
-        files = server.ask(ListFiles(prefix), dict[str, FileInfo])
+    files = current_client().ask(ListFiles(prefix), dict[str, FileInfo])
     return {path: info for path, info in files.items() if info.size is not None}
 
 
-def _put(path: str, fds: Sequence[int] = ()) -> None:
-    with current_client().conversation() as server:
-        server.ask(PutFile(path), fds=fds)
+def _put(path: str, fd: int) -> None:
+    try:
+        with current_client().conversation() as server:
+            server.ask(PutFile(path), fds=[fd])
+    except CheckpointError as error:
+        raise OSError(f"Cannot write elastic-agent:/{path}. {error}") from None
+
+
+def _delete(path: str) -> None:
+    current_client().ask(DeleteFile(path))
 
 
 def _describe(path: str, file: FileInfo | None) -> dict[str, Any]:

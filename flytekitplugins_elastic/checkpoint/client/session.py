@@ -1,46 +1,38 @@
-"""A worker's side of `save` and `load`."""
+"""A worker's side of the public functions."""
 
 from __future__ import annotations
 
-import contextlib
 import operator
-from collections.abc import Iterator, MutableMapping
+import os
 from typing import Any
 
-import numpy as np
-import torch
+import msgspec
+import xxhash
 
 from ...progress import heartbeat
 from ..format import layout
-from ..format.messages import (
-    SMALL_PART,
-    Borrow,
-    Commit,
-    FindResume,
-    Key,
-    Kind,
-    Outline,
-    Preview,
-    Release,
-    Reserve,
-    Reserved,
-    Resume,
-    Step,
-    Version,
-)
-from ..format.tree import Flat, Sharded
-from .connection import Client, current_client
+from ..format import messages as m
+from ..format.messages import SMALL_PART, CheckpointError, Key, Kind, Resume, Step, Version
+from ..format.tree import Flat
+from .connection import Client, current_client, give_standalone_server_a_folder
+from .fingerprint import fingerprint, is_compared
+from .reader import Reader
 
 
 class Session:
     def __init__(self, client: Client) -> None:
         self.client = client
         self._saved: Step | None = None
+        self._chosen: Resume | None = None
+        """What `load` was last told to read, until the next save."""
+        self._saves = self._searches = 0
+        self._may_go_back = False
+        self._compares = client.world_size > 1
         self._layouts: dict[Kind, layout.Layout] = {}
         self._targets: dict[int, layout.Target] = {}
         self._scratch: dict[Kind, layout.Scratch] = {}
 
-    def save(self, state: Any, step: int, per_rank: Any) -> None:
+    def save(self, state: Any, step: int, per_rank: Any = None) -> None:
         client, version = self.client, self._version_of(step)
         parts: dict[Kind, Flat] = {"state": Flat(state)}
         if per_rank is not None:
@@ -52,66 +44,85 @@ class Session:
 
             parts["shard"] = Flat(local_pieces(parts["state"].dtensors))
         saved = Step(version, client.world_size, tuple(parts))
+        self._saves += 1
+        if self._compares and is_compared(self._saves):
+            self._compare(saved, parts["state"])
         if client.local_rank:
             del parts["state"]  # The node needs it once.
+        self._write(saved, parts)
+        self._saved, self._chosen, self._may_go_back = saved, None, False
+        heartbeat()
+
+    def load(self, into: Any = None, source: Any = None, step: int | None = None) -> Any:
+        resume, is_chosen = self._find(source, step), source is not None or step is not None
+        state = resume and Reader(self.client, resume, is_source=source is not None).read_state(into)
+        self._chosen = resume if is_chosen else None
+        self._may_go_back |= is_chosen
+        return state
+
+    def load_per_rank(self, into: Any = None, source: Any = None, step: int | None = None) -> Any:
+        resume = self._chosen if self._chosen and source is None and step is None else self._find(source, step)
+        if resume is None or not resume.has_per_rank or "rank" not in resume.step.kinds:
+            return None
+        return Reader(self.client, resume).read(Key(resume.step, "rank", self.client.rank), into, "per_rank")
+
+    def steps(self, source: Any = None) -> list[int]:
+        steps: list[int] = self.client.ask(m.ListSteps(self._saved, uri_of(source)), list[int])
+        return steps
+
+    def persist(self, name: str | None = None) -> str:
+        if name is not None and not (isinstance(name, str) and name.isprintable() and name):
+            raise ValueError(f'name={name!r} is not valid: use a text, such as "best".')
+        resume = Resume(self._saved) if self._saved else self._find(None, None)
+        if resume is None:
+            raise CheckpointError("There is no step to persist: call checkpoint.save first.")
+        give_standalone_server_a_folder()
+        uri: str = self.client.ask(m.Persist(resume.step, name), str)
+        return uri
+
+    def _find(self, source: Any, step: int | None) -> Resume | None:
+        request: m.Request = m.FindResume(self._saved)
+        if source is not None or step is not None:
+            self._searches += 1
+            request = m.FindStep(self._saved, uri_of(source), None if step is None else _whole(step), self._searches)
+        resume: Resume | None = self.client.ask(request, Resume | None)
+        return resume
+
+    def _version_of(self, step: int) -> Version:
+        step, last = _whole(step), self._saved.version if self._saved else None
+        if last is None:
+            return Version(self.client.round, 0, step)
+        if step < last.step and not self._may_go_back:
+            raise ValueError(
+                f"step={step} comes after step={last.step}, but steps must not go down: count them across epochs, "
+                "or go back with load(step=). Between unit tests, call checkpoint.reset()."
+            )
+        return Version(last.round, last.rewinds + (step < last.step), step, last.repeat + 1 if step == last.step else 0)
+
+    def _compare(self, saved: Step, state: Flat) -> None:
+        own, rank = fingerprint(state), self.client.rank
+        digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode([own, saved.kinds]))
+        verdict = self.client.ask(m.Compare(saved, rank, self._saves, digest, None if rank else own), m.Verdict)
+        if verdict.kind == "differs":
+            verdict = self.client.ask(m.Compare(saved, rank, self._saves, digest, own), m.Verdict)
+        if verdict.kind == "refused":
+            raise ValueError(verdict.why)
+        self._compares = verdict.kind != "rank 0 does not save"
+
+    def _write(self, saved: Step, parts: dict[Kind, Flat]) -> None:
         small_parts: dict[Kind, bytes] = {}
-        with client.conversation() as server:
+        with self.client.conversation() as server:
             for kind, flat in parts.items():
                 packed = layout.Packed(flat, self._layouts.get(kind))
                 self._layouts[kind] = packed.layout
                 if packed.size <= SMALL_PART:
                     small_parts[kind] = self._as_bytes(kind, packed)
                 else:
-                    reserved = server.ask(Reserve(saved.key(kind, client.rank), packed.size), Reserved)
+                    reserved = server.ask(m.Reserve(saved.key(kind, self.client.rank), packed.size), m.Reserved)
                     self._target(reserved, server.fds[0], packed.size).write(packed)
-            server.send(Commit(saved, client.rank, small_parts))
+            server.send(m.Commit(saved, self.client.rank, small_parts))
             if saved.has_ranked_parts:
                 server.await_answer()
-        self._saved = saved
-        heartbeat()
-
-    def load(self, into: Any) -> Any:
-        resume = self._find_resume()
-        if resume is None:
-            return None
-        is_sharded = "shard" in resume.step.kinds
-        if is_sharded and into is None:
-            raise ValueError("This checkpoint has DTensors: use checkpoint.load(into=state), with the state as saved.")
-        key = Key(resume.step, "state")
-        if into is None:
-            return self._copy_of(key)
-        dtensors: dict[int, torch.Tensor] = {}
-        with self._borrowed(key) as fd, torch.no_grad():
-            state = _merge(layout.read_views(fd), into, "state", dtensors)
-        if dtensors:
-            from .sharded import load_pieces
-
-            load_pieces(dtensors, _Shards(self, resume.step), self.client.rank, resume.step.world_size)
-        return state
-
-    def load_per_rank(self) -> Any:
-        resume = self._find_resume()
-        if resume is None or not resume.has_per_rank or "rank" not in resume.step.kinds:
-            return None
-        return self._copy_of(Key(resume.step, "rank", self.client.rank))
-
-    def _copy_of(self, key: Key) -> Any:
-        with self.client.conversation() as server:
-            header = server.ask(Preview(key), str | None)
-        expected = layout.Copy(header) if header else None
-        with self._borrowed(key) as fd:
-            return layout.read_copy(fd, expected)
-
-    def _version_of(self, step: int) -> Version:
-        if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= step < 2**63:
-            raise ValueError(f"step={step!r} is not valid: use a whole number, 0 or more.")
-        step, last = operator.index(step), self._saved.version if self._saved else None
-        if last and step < last.step:
-            raise ValueError(
-                f"step={step} comes after step={last.step}, but load() gives the highest: count steps across epochs. "
-                "Between unit tests, call checkpoint.reset()."
-            )
-        return Version(step, self.client.round, last.repeat + 1 if last and last.step == step else 0)
 
     def _as_bytes(self, kind: Kind, packed: layout.Packed) -> bytes:
         # Taken out while in use, since a signal handler may save in the middle of a save.
@@ -120,69 +131,27 @@ class Session:
         self._scratch[kind] = scratch
         return contents
 
-    def _target(self, reserved: Reserved, fd: int, size: int) -> layout.Target:
+    def _target(self, reserved: m.Reserved, fd: int, size: int) -> layout.Target:
         self._targets = {buffer: target for buffer, target in self._targets.items() if buffer in reserved.living}
         if reserved.buffer not in self._targets or self._targets[reserved.buffer].capacity < size:
             self._targets[reserved.buffer] = layout.Target(fd)
         return self._targets[reserved.buffer]
 
-    def _find_resume(self) -> Resume | None:
-        with self.client.conversation() as server:
-            resume: Resume | None = server.ask(FindResume(self._saved), Resume | None)
-        return resume
 
-    @contextlib.contextmanager
-    def _borrowed(self, key: Key) -> Iterator[int]:
-        with self.client.conversation() as server:
-            server.ask(Borrow(key))
-            yield server.fds[0]
-            server.ask(Release())
+def uri_of(source: Any) -> str | None:
+    """A FlyteDirectory is read where it is, and not through this machine's disk."""
+    if source is None:
+        return None
+    uri = getattr(source, "remote_source", None) or os.fspath(source)
+    if not isinstance(uri, str) or not uri:
+        raise ValueError(f"source={source!r} is not valid: use a checkpoint's URI or folder.")
+    return uri.rstrip("/") if "://" in uri else os.path.abspath(os.path.expanduser(uri))
 
 
-class _Shards:
-    def __init__(self, session: Session, step: Step) -> None:
-        self._session, self._step = session, step
-
-    def outline(self, rank: int) -> Any:
-        with self._session.client.conversation() as server:
-            return server.ask(Outline(Key(self._step, "shard", rank)), Any)
-
-    @contextlib.contextmanager
-    def pieces(self, rank: int) -> Iterator[Any]:
-        with self._session._borrowed(Key(self._step, "shard", rank)) as fd:
-            yield layout.read_views(fd)
-
-
-def _merge(saved: Any, own: Any, path: str, dtensors: dict[int, torch.Tensor]) -> Any:
-    """Fills `own` in place where it can. `saved` is a view of the server's memory, so nothing of it is kept."""
-    if isinstance(saved, Sharded | torch.Tensor) and isinstance(own, torch.Tensor):
-        if saved.shape != own.shape:
-            raise ValueError(f"{path} was saved with shape {tuple(saved.shape)}, and `into` has {tuple(own.shape)}.")
-        if isinstance(saved, Sharded):
-            dtensors[saved.index] = own
-            return own
-        return own.copy_(saved)
-    if isinstance(saved, Sharded):
-        raise ValueError(
-            f"{path} was saved as a DTensor, and `into` has no tensor there. A new optimizer has no state yet: "
-            "use torch.distributed.checkpoint.state_dict.get_state_dict, which makes it."
-        )
-    if isinstance(saved, dict):
-        merged = own if isinstance(own, MutableMapping) else saved
-        others = own if isinstance(own, MutableMapping) else {}
-        for key, value in list(saved.items()):
-            merged[key] = _merge(value, others.get(key), f"{path}[{key!r}]", dtensors)
-        return merged
-    if type(saved) in (list, tuple):
-        twins = own if isinstance(own, list | tuple) and len(own) == len(saved) else [None] * len(saved)
-        items = [_merge(value, twins[i], f"{path}[{i}]", dtensors) for i, value in enumerate(saved)]
-        if isinstance(own, list):
-            own[:] = items
-            return own
-        return type(saved)(items)
-    if isinstance(saved, torch.Tensor):
-        return saved.clone()
-    return saved.copy() if isinstance(saved, np.ndarray | np.void) else saved
+def _whole(step: Any) -> int:
+    if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= step < 2**63:
+        raise ValueError(f"step={step!r} is not valid: use a whole number, 0 or more.")
+    return operator.index(step)
 
 
 _session: Session | None = None

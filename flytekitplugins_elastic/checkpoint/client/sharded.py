@@ -37,6 +37,10 @@ def load_pieces(targets: dict[int, torch.Tensor], shards: Shards, rank: int, sav
         dcp.load(state, storage_reader=_Reader(targets, outlines, shards), no_dist=True)
 
 
+def own_piece(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return whole[tuple(slice(offset, offset + size) for offset, size in zip(*_extent(like), strict=True))]
+
+
 def _extent(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
     """The offsets and shape of this rank's piece."""
     if not isinstance(tensor, DTensor):

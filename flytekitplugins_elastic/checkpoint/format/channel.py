@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import socket
 import struct
@@ -10,7 +11,8 @@ from typing import Any
 
 import msgspec
 
-from .messages import CheckpointError, Request
+from ...progress import keep_alive
+from .messages import CheckpointError, Request, StoreOutageError
 
 LENGTH = struct.Struct("<I")
 
@@ -18,10 +20,14 @@ LENGTH = struct.Struct("<I")
 class Answer(msgspec.Struct):
     value: msgspec.Raw = msgspec.Raw(b"null")
     error: str | None = None
+    may_pass: bool = False
+    """The error is an outage of the blob store."""
+    is_pending: bool = False
+    """Only says that the server is still at work. The answer follows."""
 
     def unwrap(self, answer_type: Any) -> Any:
         if self.error is not None:
-            raise CheckpointError(self.error)
+            raise (StoreOutageError if self.may_pass else CheckpointError)(self.error)
         return msgspec.json.decode(self.value, type=answer_type)
 
 
@@ -57,14 +63,21 @@ class Channel:
             self._socket.sendall(data[sent:])
 
     def await_answer(self, answer_type: Any = None) -> Any:
-        close_all(self.fds)
-        start, self.fds, _, _ = socket.recv_fds(self._socket, LENGTH.size, 1)
-        (length,) = LENGTH.unpack(start + self._read(LENGTH.size - len(start)))
-        return msgspec.json.decode(self._read(length), type=Answer).unwrap(answer_type)
+        while (answer := self._receive()).is_pending:
+            keep_alive()
+        return answer.unwrap(answer_type)
 
     def close(self) -> None:
         close_all(self.fds)
         self._socket.close()
+
+    def _receive(self) -> Answer:
+        close_all(self.fds)
+        start, self.fds, flags, _ = socket.recv_fds(self._socket, LENGTH.size, 1)
+        if flags & socket.MSG_CTRUNC:  # The kernel has dropped the descriptor.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        (length,) = LENGTH.unpack(start + self._read(LENGTH.size - len(start)))
+        return msgspec.json.decode(self._read(length), type=Answer)
 
     def _read(self, count: int) -> bytes:
         data = b""

@@ -14,7 +14,9 @@ import torch
 
 from ...log import logger
 from ...system import map_file, memory_at, memory_file, populate, read_into
-from .tree import Flat, dtype_named, unflatten
+from .builder import Builder
+from .leaves import dtype_named
+from .tree import Flat
 
 _PREAMBLE = struct.Struct("<QQ")
 """The header's offset and length."""
@@ -30,15 +32,16 @@ class Layout:
     def __init__(self, signature: tuple[Any, ...]) -> None:
         self.signature = signature
         dtypes, shapes, twins = signature
-        self.entries: list[_Entry] = []
         self.own = [index for index in range(len(dtypes)) if index not in twins]
-        self.end = _ALIGNMENT
-        for index, (dtype, shape) in enumerate(zip(dtypes, shapes, strict=True)):
-            if index in twins:
-                self.entries.append(self.entries[twins[index]])
-            else:
-                self.entries.append((dtype, tuple(shape), self.end))
-                self.end += (shape.numel() * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
+        sizes = {index: shapes[index].numel() * dtypes[index].itemsize for index in self.own}
+        offsets, self.end = {}, _ALIGNMENT
+        # Small tensors, such as batch norm's, may differ between nodes. Side by side, they are stored by one node.
+        for index in sorted(sizes, key=sizes.__getitem__):
+            offsets[index] = self.end
+            self.end += (sizes[index] // _ALIGNMENT + 1) * _ALIGNMENT
+        self.entries: list[_Entry] = [
+            (dtype, tuple(shapes[index]), offsets[twins.get(index, index)]) for index, dtype in enumerate(dtypes)
+        ]
         self.table = json.dumps([(str(dtype), shape, offset) for dtype, shape, offset in self.entries])
 
     @classmethod
@@ -123,38 +126,40 @@ class Copy:
         populate(spans.values())
         self._targets = {offset: memory_at(*span) for offset, span in spans.items()}
 
-    def fill(self, fd: int) -> Any:
+    def fill(self, fd: int, name: str = "state") -> Any:
         """Reads the file, which costs less than mapping it."""
         for offset, target in self._targets.items():
             read_into(fd, offset, target)
-        return unflatten(self._skeleton, self._tensors)
+        return Builder(self._tensors).build(self._skeleton, (name,))
 
 
-def read_copy(fd: int, expected: Copy | None = None) -> Any:
+def read_copy(fd: int, expected: Copy | None = None, name: str = "state") -> Any:
     header = read_header(fd)
-    return (expected if expected and expected.header == header else Copy(header)).fill(fd)
+    return (expected if expected and expected.header == header else Copy(header)).fill(fd, name)
 
 
-def read_views(fd: int, revive: bool = True) -> Any:
-    """The tensors are views of the file, good only while it is held."""
+def read_views(fd: int) -> tuple[Any, list[torch.Tensor]]:
+    """The skeleton and its tensors, which are views of the file, good only while it is held."""
     skeleton, table = json.loads(read_header(fd))
-    memory, entries = map_file(fd, _read_preamble(fd)[0]), _entries_of(table)
+    memory, entries = map_file(fd, read_preamble(fd)[0]), _entries_of(table)
     views = {entry: _view(memory, entry) for entry in entries}
-    return unflatten(skeleton, [views[entry] for entry in entries], revive)
+    return skeleton, [views[entry] for entry in entries]
 
 
 def read_outline(fd: int) -> Any:
-    """The value with each tensor replaced by its shape."""
+    """A shard with each tensor replaced by its shape."""
     skeleton, table = json.loads(read_header(fd))
-    return unflatten(skeleton, [shape for _, shape, _ in table])
+    return Builder([shape for _, shape, _ in table]).build(skeleton, ("shard",))
 
 
 def read_header(fd: int) -> str:
-    offset, length = _read_preamble(fd)
-    return os.pread(fd, length, offset).decode()
+    offset, length = read_preamble(fd)
+    header = bytearray(length)
+    read_into(fd, offset, memoryview(header))
+    return header.decode()
 
 
-def _read_preamble(fd: int) -> tuple[int, ...]:
+def read_preamble(fd: int) -> tuple[int, ...]:
     return _PREAMBLE.unpack(os.pread(fd, _PREAMBLE.size, 0))
 
 

@@ -2,11 +2,30 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
 from ...config import parse_positive
+
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 30.0, 600.0
+BYTES_PER_INTERVAL = 256 << 20
+"""The interval grows by its shortest for each of these, since many stores bill what is deleted for days."""
+
+
+@dataclass(frozen=True)
+class Claimant:
+    """Who asks for a folder that outlives its job."""
+
+    job: str
+    attempt: str | None = None
+    previous_attempt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -16,19 +35,42 @@ class BlobLocation:
     folder: str
     previous: str | None = None
     """The folder of the task's previous attempt."""
+    claimant: Claimant | None = None
 
 
 @dataclass(frozen=True)
 class UploadPolicy:
-    interval: float = 30
+    interval: float | None = None
     mib_per_second: float = 200
 
     @classmethod
     def parse(cls, env: Mapping[str, str]) -> UploadPolicy:
-        def setting(name: str, default: float) -> float:
-            return parse_positive(name, env.get(name) or default, "use a positive number")
+        def setting(name: str) -> float | None:
+            return parse_positive(name, env[name], "use a positive number") if env.get(name) else None
 
-        return cls(
-            setting("FLYTE_ELASTIC_UPLOAD_INTERVAL", cls.interval),
-            setting("FLYTE_ELASTIC_UPLOAD_MIB_PER_SECOND", cls.mib_per_second),
-        )
+        rate = setting("FLYTE_ELASTIC_UPLOAD_MIB_PER_SECOND") or cls.mib_per_second
+        return cls(setting("FLYTE_ELASTIC_UPLOAD_INTERVAL"), rate)
+
+    def interval_after(self, size: int) -> float:
+        return self.interval or min(LONGEST_INTERVAL, SHORTEST_INTERVAL * max(1, size / BYTES_PER_INTERVAL))
+
+
+def any_filesystem(uri: str) -> Any:
+    """For a process that no front end has set up. In a plain task, flytekit has the store's address and keys."""
+    options = {"use_listings_cache": False} if "://" in uri else {}
+    if flytekit := sys.modules.get("flytekit"):
+        return flytekit.FlyteContextManager.current_context().file_access.get_filesystem_for_path(uri, **options)
+    return fsspec.url_to_fs(uri, **options)[0]
+
+
+def write_whole(filesystem: Any, uri: str, data: bytes, exclusive: bool = False) -> None:
+    """No reader sees half of it. An exclusive write fails if the name is taken."""
+    if not isinstance(filesystem, LocalFileSystem):
+        filesystem.pipe_file(uri, data, **({"mode": "create"} if exclusive else {}))
+        return
+    path = uri.removeprefix("file://")
+    os.makedirs(folder := os.path.dirname(path), exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as drafts:
+        with open(draft := os.path.join(drafts, "draft"), "wb") as file:
+            file.write(data)
+        (os.link if exclusive else os.replace)(draft, path)

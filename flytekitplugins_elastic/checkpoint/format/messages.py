@@ -1,4 +1,4 @@
-"""The names of checkpoints' parts, and what workers and peers may ask of a server."""
+"""The names of checkpoints' parts, and what a worker may ask of its node's server."""
 
 from __future__ import annotations
 
@@ -12,14 +12,26 @@ Kind = Literal["state", "rank", "shard"]
 SMALL_PART = 64 << 10
 """Up to this size, sending a part costs less than waiting for a buffer, and is never refused for lack of memory."""
 
+Fingerprint = dict[str, tuple[str, str]]
+"""For each key of a state, its shape and a hash of its value."""
+
 
 class CheckpointError(RuntimeError):
     pass
 
 
+class StoreOutageError(CheckpointError):
+    """The blob store fails in a way that may pass."""
+
+
 class Version(Struct, frozen=True, order=True, array_like=True):
-    step: int
+    """Orders saves by when they were made, so that a job that goes back to a lower step stays there."""
+
     round: int
+    """It grows across attempts and executions too."""
+    rewinds: int
+    """How often the round's workers have gone back with `load(step=)` or `load(source=)`."""
+    step: int
     repeat: int = 0
     """Counts the saves of one step, whose parts must not be mixed."""
 
@@ -32,8 +44,10 @@ class Step(Struct, frozen=True, array_like=True):
     kinds: tuple[Kind, ...]
 
     def parts(self) -> list[Key]:
-        ranked = [Key(self, kind, rank) for kind in self.kinds if kind != "state" for rank in range(self.world_size)]
-        return [Key(self, "state"), *ranked]
+        return [Key(self, "state"), *self.ranked_parts(range(self.world_size))]
+
+    def ranked_parts(self, ranks: range) -> list[Key]:
+        return [Key(self, kind, rank) for kind in self.kinds if kind != "state" for rank in ranks]
 
     def key(self, kind: Kind, rank: int) -> Key:
         return Key(self, kind, 0 if kind == "state" else rank)
@@ -48,43 +62,36 @@ class Key(Struct, frozen=True, array_like=True):
     kind: Kind
     rank: int = 0
 
-
-class Holding(Struct, frozen=True, array_like=True):
-    """The parts of one step that a node has."""
-
-    step: Step
-    ranks: dict[Kind, list[int]]
-
-
-class Inventory(Struct, frozen=True, array_like=True):
-    """A server's entry in the membership view, which is how only members learn its token."""
-
-    port: int
-    token: str
-    holdings: list[Holding]
-    files_digest: str
+    @property
+    def name(self) -> str:
+        return "state" if self.kind == "state" else f"{self.kind}-{self.rank}"
 
 
 class Resume(Struct, frozen=True):
-    """The step that a round starts from."""
+    """A step that can be loaded."""
 
     step: Step
-    blob_folder: str | None = None
     has_per_rank: bool = True
+    folder: str | None = None
+    """Where its parts are read from, if that is not the job's memory."""
 
 
-class FileInfo(Struct, frozen=True, array_like=True):
+class StoredFile(Struct, frozen=True):
+    prefix: str
+    pieces: tuple[str, ...]
+
+
+class FileInfo(Struct, frozen=True, omit_defaults=True):
     stamp: tuple[int, int]
     """The round, then the time: clocks differ between nodes."""
     size: int | None
     """None once it is deleted, so that an old copy elsewhere does not bring it back."""
+    stored: StoredFile | None = None
+    """Where the blob store has it. A node says this only of a file that is not in its memory."""
 
 
 class Request(Struct, frozen=True, tag=True):
     pass
-
-
-# From the workers of the server's node.
 
 
 class Greet(Request, frozen=True):
@@ -105,9 +112,8 @@ class Reserved(Struct, frozen=True):
 class Commit(Request, frozen=True):
     """Completes this worker's parts of a step: those it has reserved, and those that come along.
 
-    Only a step with ranked parts gets an answer. Its ranks must not run ahead of what the server has
-    seen, and its `per_rank` must reach the next node. Otherwise, the socket keeps the request for
-    the server even if the worker dies.
+    Only a step with ranked parts gets an answer, since its ranks must not run ahead of what the server has seen.
+    Otherwise, the socket keeps the request for the server even if the worker dies.
     """
 
     step: Step
@@ -115,36 +121,64 @@ class Commit(Request, frozen=True):
     small_parts: dict[Kind, bytes]
 
 
+class Compare(Request, frozen=True):
+    """Gives a `Verdict`. Only rank 0 sends its fingerprint unasked."""
+
+    step: Step
+    rank: int
+    count: int
+    """Of this worker's saves."""
+    digest: str
+    fingerprint: Fingerprint | None
+
+
+class Verdict(Struct, frozen=True):
+    kind: Literal["accepted", "differs", "refused", "rank 0 does not save"]
+    why: str = ""
+
+
 class FindResume(Request, frozen=True):
     saved: Step | None
     """What this worker has saved last, which is newer than anything else."""
+
+
+class FindStep(Request, frozen=True):
+    """Gives a `Resume`. Ranks that ask the same in the same `turn` get the same answer."""
+
+    saved: Step | None
+    source: str | None
+    step: int | None
+    turn: int
+
+
+class ListSteps(Request, frozen=True):
+    saved: Step | None
+    source: str | None
+
+
+class Persist(Request, frozen=True):
+    """Gives the URI."""
+
+    step: Step
+    name: str | None
 
 
 class Borrow(Request, frozen=True):
     """Gives a descriptor, and keeps its contents until the next request."""
 
     key: Key
+    folder: str | None = None
 
 
 class Release(Request, frozen=True):
     pass
 
 
-class PutFile(Request, frozen=True):
-    """Comes with a descriptor. Without one, it deletes."""
-
-    path: str
-
-
-class OpenFile(Request, frozen=True):
-    path: str
-
-
-# From workers and peers.
-
-
 class Outline(Request, frozen=True):
+    """Gives the offsets and shapes of a shard's pieces."""
+
     key: Key
+    folder: str | None = None
 
 
 class Preview(Request, frozen=True):
@@ -153,47 +187,24 @@ class Preview(Request, frozen=True):
     key: Key
 
 
+class PutFile(Request, frozen=True):
+    """Comes with a descriptor."""
+
+    path: str
+
+
+class DeleteFile(Request, frozen=True):
+    path: str
+
+
+class OpenFile(Request, frozen=True):
+    path: str
+
+
 class ListFiles(Request, frozen=True):
     prefix: str = ""
 
 
-# From peers.
-
-
-class Fetch(Request, frozen=True):
-    key: Key
-
-
-class Keep(Request, frozen=True):
-    """The bytes follow."""
-
-    key: Key
-    size: int
-
-
-class Hold(Request, frozen=True):
-    """Keeps a step's parts while the connection lasts."""
-
-    step: Step
-
-
-class AskResume(Request, frozen=True):
-    round: int
-
-
-class Flush(Request, frozen=True):
-    pass
-
-
-class FetchFile(Request, frozen=True):
-    path: str
-
-
-class PullFiles(Request, frozen=True):
-    token: str
-    """Of the server that has news."""
-
-
-_EitherRequest = Outline | Preview | ListFiles
-WorkerRequest = Greet | Reserve | Commit | FindResume | Borrow | Release | PutFile | OpenFile | _EitherRequest
-PeerRequest = Fetch | Keep | Hold | AskResume | Flush | FetchFile | PullFiles | _EitherRequest
+FileRequest = PutFile | DeleteFile | OpenFile | ListFiles
+LoadRequest = FindResume | FindStep | ListSteps | Borrow | Outline | Preview
+WorkerRequest = Greet | Reserve | Commit | Compare | Persist | Release | LoadRequest | FileRequest

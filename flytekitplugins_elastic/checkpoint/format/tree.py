@@ -1,29 +1,33 @@
-"""Splits a state into its tensors and a skeleton that JSON can hold, and joins them again.
-
-In a skeleton, `[n]` is tensor n and `[tag, ...]` is a container. What `torch.load` refuses without
-unpickling (arrays, bytes, DTensors) becomes a plain dict with the key `MARK`.
-"""
+"""Splits a state into its tensors and a skeleton that JSON can hold. docs/checkpoint-format.md lists the nodes."""
 
 from __future__ import annotations
 
-import ast
+import re
 import sys
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 
-MARK = "__flyte_elastic__"
+from . import classes, leaves
+from .classes import UnsupportedError
+from .modules import state_dict_of
 
-_SCALARS = frozenset({type(None), bool, int, float, str})
+MAX_DEPTH = 100
+SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "size": torch.Size, "deque": deque}
+SETS: dict[str, Any] = {"set": set, "frozenset": frozenset}
+MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+
+_SCALARS = frozenset({type(None), bool, float})
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
-_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "size": torch.Size}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
-_SEQUENCE_TAGS = {kind: tag for tag, kind in _SEQUENCES.items()}
-_MAPPING_TAGS = {kind: tag for tag, kind in _MAPPINGS.items()} | {defaultdict: "dict"}
+_SEQUENCE_TAGS = {kind: tag for tag, kind in SEQUENCES.items()}
+_SET_TAGS = {kind: tag for tag, kind in SETS.items()}
+_MAPPING_TAGS = {kind: tag for tag, kind in MAPPINGS.items()} | {defaultdict: "dict"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -35,125 +39,119 @@ class Sharded:
     dtype: torch.dtype
 
 
-class _UnsupportedError(Exception):
-    def __init__(self, what: str) -> None:
-        self.what, self.path = what, ""
-
-
 class Flat:
     def __init__(self, value: Any, name: str = "state") -> None:
         self.tensors: list[torch.Tensor] = []
         self.dtensors: list[Any] = []
+        self._depth, self._is_in_key = 0, False
         try:
             self.skeleton = self._walk(value)
-        except _UnsupportedError as error:
+        except UnsupportedError as error:
+            path = error.path if len(error.path) < 200 else f"{error.path[:200]}..."
             raise TypeError(
-                f"{name}{error.path} is {error.what}, which a checkpoint cannot hold: use dense tensors, NumPy arrays, "
-                "numbers, strings and bytes, in dicts, lists and tuples. Many objects have a state_dict()."
+                f"{name}{path} is {error.what}, which a checkpoint cannot hold: use tensors, NumPy arrays and plain "
+                "values, in containers and dataclasses, or objects that have state_dict and load_state_dict."
             ) from None
 
     def _walk(self, value: Any) -> Any:
         kind = type(value)
         if kind in _TENSORS:
-            if value.layout is not torch.strided or value.is_meta or value.is_quantized:
-                raise _UnsupportedError("a sparse, quantized or meta tensor")
-            self.tensors.append(value)
-            return [len(self.tensors) - 1]
-        if kind in _SCALARS:
+            return self._tensor(value)
+        if kind in _SCALARS or (kind is int and value.bit_length() < 64):
+            return value
+        if kind is str and (value.isascii() or not _SURROGATE.search(value)):
             return value
         if kind in _MAPPING_TAGS:
-            keys = [key if type(key) is str else self._walk_key(key) for key in value]
-            metadata = getattr(value, "_metadata", None)  # A module's state_dict keeps its layers' versions here.
-            return [_MAPPING_TAGS[kind], keys, self._walk_items(value.items()), self._walk(metadata)]
+            # A module's state_dict keeps its layers' versions in this attribute.
+            return self._mapping(_MAPPING_TAGS[kind], value.items(), getattr(value, "_metadata", None))
         if kind in _SEQUENCE_TAGS:
-            return [_SEQUENCE_TAGS[kind], self._walk_items(enumerate(value))]
-        if kind is complex:
-            return ["complex", value.real, value.imag]
-        if kind in (torch.dtype, torch.device):
-            return [kind.__name__, str(value)]
-        return self._walk(self._as_marked_dict(value))
+            node = [_SEQUENCE_TAGS[kind], self._walk_items(enumerate(value))]
+            return [*node, value.maxlen] if kind is deque else node
+        if kind in _SET_TAGS:
+            return [_SET_TAGS[kind], sorted(map(self._key, value), key=repr)]  # Each process has its own order.
+        if kind in leaves.ENCODERS:
+            tag, encode = leaves.ENCODERS[kind]
+            return [tag, *encode(value)]
+        if kind in (bytes, bytearray):
+            data = value.hex() if self._is_in_key else self._add(leaves.bytes_of(np.frombuffer(value, np.uint8)))
+            return [kind.__name__, data]
+        if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+            return self._array(value)
+        return self._object(value)
 
-    def _walk_items(self, items: Any) -> list[Any]:
+    def _add(self, tensor: torch.Tensor) -> list[int]:
+        self.tensors.append(tensor)
+        return [len(self.tensors) - 1]
+
+    def _tensor(self, tensor: torch.Tensor) -> Any:
+        if self._is_in_key:
+            raise UnsupportedError("keyed by a Tensor")
+        if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+            raise UnsupportedError("a quantized, nested or meta tensor")
+        if tensor.layout is torch.strided:
+            return self._add(tensor)
+        if str(tensor.layout) not in leaves.SPARSE_LAYOUTS:
+            raise UnsupportedError(f"a tensor with the layout {tensor.layout}")
+        return ["sparse", str(tensor.layout), list(tensor.shape), *map(self._add, leaves.sparse_parts(tensor.detach()))]
+
+    def _array(self, value: Any) -> list[Any]:
+        array = np.asarray(value)
+        if array.dtype.hasobject:
+            raise UnsupportedError("an array of Python objects")
+        tag = "ndarray" if isinstance(value, np.ndarray) else "numpy_scalar"
+        description = repr(np.lib.format.dtype_to_descr(array.dtype))
+        return [tag, description, list(array.shape), self._add(leaves.bytes_of(array))]
+
+    def _object(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+            if any(placement.is_partial() for placement in value.placements):
+                raise UnsupportedError("a DTensor that is yet to be reduced")
+            self.dtensors.append(value)
+            value = Sharded(len(self.dtensors) - 1, value.shape, value.dtype)
+        if self._is_in_key and (not classes.can_be_key(kind) or classes.is_stateful(value)):
+            raise UnsupportedError(f"keyed by a {kind.__qualname__}")
+        if isinstance(value, Sharded):
+            return ["dtensor", value.index, list(value.shape), str(value.dtype)]
+        if classes.is_stateful(value):
+            return self._walk_items([(None, state_dict_of(value))], "")[0]
+        if isinstance(value, Enum):
+            if classes.members_of(kind).get(value.name) is not value:
+                raise UnsupportedError(f"a combination of {kind.__qualname__} flags")
+            return ["enum", classes.name_of(kind), value.name]
+        return self._instance(value)
+
+    def _instance(self, value: Any) -> list[Any]:
+        base: Any = classes.base_of(type(value))
+        if base is None:
+            raise UnsupportedError(f"a {type(value).__qualname__}")
+        name, attributes, contents = classes.name_of(type(value)), classes.attributes_of(value), None
+        if base in _MAPPING_TAGS:
+            contents = self._mapping(_MAPPING_TAGS[base], base.items(value))
+        elif base in (str, tuple):
+            contents = self._walk(base.__getitem__(value, slice(None)))
+        return ["instance", name, contents, list(attributes), self._walk_items(attributes.items(), ".{}")]
+
+    def _mapping(self, tag: str, items: Iterable[tuple[Any, Any]], metadata: Any = None) -> list[Any]:
+        keys = [key if type(key) is str and key.isascii() else self._key(key) for key, _ in items]
+        return [tag, keys, self._walk_items(items), metadata and self._walk_items([(None, metadata)], "._metadata")[0]]
+
+    def _key(self, key: Any) -> Any:
+        was_in_key, self._is_in_key = self._is_in_key, True
+        walked = self._walk_items([(None, key)], "")[0]
+        self._is_in_key = was_in_key
+        return walked
+
+    def _walk_items(self, items: Iterable[tuple[Any, Any]], label: str = "[{!r}]") -> list[Any]:
+        if self._depth == MAX_DEPTH:
+            raise UnsupportedError(f"nested more than {MAX_DEPTH} levels deep")
         walked, walk = [], self._walk
+        self._depth += 1
         try:
             for key, item in items:  # noqa: B007
                 walked.append(walk(item))
-        except _UnsupportedError as error:
-            error.path = f"[{key!r}]{error.path}"
+        except UnsupportedError as error:
+            error.path = label.format(key) + error.path
             raise
+        self._depth -= 1
         return walked
-
-    def _walk_key(self, key: Any) -> Any:
-        count = len(self.tensors)
-        walked = self._walk_items([(key, key)])[0]
-        if len(self.tensors) > count:
-            raise _UnsupportedError(f"keyed by a {type(key).__name__}")
-        return walked
-
-    def _as_marked_dict(self, value: Any) -> dict[str, Any]:
-        if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
-            array = np.asarray(value)
-            if array.dtype.hasobject:
-                raise _UnsupportedError("an array of Python objects")
-            return {
-                MARK: "ndarray" if isinstance(value, np.ndarray) else "numpy_scalar",
-                "dtype": repr(np.lib.format.dtype_to_descr(array.dtype)),
-                "shape": list(array.shape),
-                "bytes": _bytes_of(array),
-            }
-        if type(value) in (bytes, bytearray):
-            return {MARK: type(value).__name__, "bytes": _bytes_of(np.frombuffer(value, np.uint8))}
-        if issubclass(type(value), getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
-            if any(placement.is_partial() for placement in value.placements):
-                raise _UnsupportedError("a DTensor that is yet to be reduced")
-            self.dtensors.append(value)
-            return {MARK: "dtensor", "index": len(self.dtensors) - 1, "shape": value.shape, "dtype": value.dtype}
-        raise _UnsupportedError(f"a {type(value).__qualname__}")
-
-
-def unflatten(node: Any, tensors: list[Any], revive: bool = True) -> Any:
-    """Without `revive`, marked dicts stay as they are."""
-    if type(node) is not list:
-        return node
-    tag = node[0]
-    if type(tag) is int:
-        return tensors[tag]
-    # Not a recursive closure, which would keep the tensors alive until the next garbage collection.
-    build = partial(unflatten, tensors=tensors, revive=revive)
-    if tag in _SEQUENCES:
-        return _SEQUENCES[tag]([build(item) for item in node[1]])
-    if tag in _MAPPINGS:
-        mapping = _MAPPINGS[tag](dict(zip(map(build, node[1]), map(build, node[2]), strict=True)))
-        if node[3] is not None:
-            mapping._metadata = build(node[3])
-        return _revive(mapping) if revive and MARK in mapping else mapping
-    if tag == "complex":
-        return complex(node[1], node[2])
-    return torch.device(node[1]) if tag == "device" else dtype_named(node[1])
-
-
-def dtype_named(name: str) -> torch.dtype:
-    dtype = getattr(torch, name.removeprefix("torch."))
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{name!r} is not a dtype")
-    return dtype
-
-
-def _bytes_of(array: np.ndarray[Any, Any]) -> torch.Tensor:
-    if not array.nbytes:
-        return torch.empty(0, dtype=torch.uint8)
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8))
-
-
-def _revive(marked: dict[str, Any]) -> Any:
-    kind = marked[MARK]
-    if kind == "dtensor":
-        return Sharded(marked["index"], marked["shape"], marked["dtype"])
-    data = marked["bytes"].numpy()
-    if kind in ("bytes", "bytearray"):
-        return bytes(data) if kind == "bytes" else bytearray(data)
-    dtype = np.lib.format.descr_to_dtype(ast.literal_eval(marked["dtype"]))
-    if dtype.hasobject:
-        raise ValueError("a checkpoint cannot hold Python objects")
-    array = np.ndarray(marked["shape"], dtype, data) if data.size else np.zeros(marked["shape"], dtype)
-    return array if kind == "ndarray" else array[()]

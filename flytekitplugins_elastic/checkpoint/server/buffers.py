@@ -1,25 +1,26 @@
 """The buffers that a node's agent owns, and the rule for which may be written over.
 
-Each kind of part of each rank has a slot of two buffers: the newest, and one to write. A third
-comes when one of them is held, as by a slow upload.
+Each part of each rank has a slot. One of the node's own has up to three buffers, and a copy for another node has two,
+so a node holds at most five times its share. The step that is safe on two nodes is never written over.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
-import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
 
 from ...limits import free_memory
 from ...system import memory_file
-from ..format.messages import SMALL_PART, CheckpointError, Holding, Key, Kind, Step
+from ..format.messages import SMALL_PART, CheckpointError, Key, Kind, Step
 
 HEADROOM = 64 << 20
 """Memory that is left for the workers, whatever a checkpoint needs."""
+CHEAP_PART = 1 << 20
+"""A part up to this size gets another buffer rather than cost a step."""
 _GRANULE = SMALL_PART
 _ids = itertools.count()
 
@@ -28,8 +29,8 @@ def require_memory(size: int) -> None:
     if size > SMALL_PART and size > (free := free_memory()) - HEADROOM:
         raise CheckpointError(
             f"A checkpoint needs {size / 2**20:,.0f} MiB more memory, and this node has "
-            f"{max(0, free) / 2**20:,.0f} MiB left. A node keeps up to three copies of the state: "
-            "raise the task's memory limit, or save less."
+            f"{max(0, free) / 2**20:,.0f} MiB left. A node keeps up to three copies of replicated state, and five of "
+            "its shards: raise the task's memory limit, or save less."
         )
 
 
@@ -44,6 +45,10 @@ class Buffer:
         self.holders = 0
         weakref.finalize(self, os.close, self.fd).atexit = False
 
+    @property
+    def step(self) -> Step | None:
+        return self.key.step if self.key else None
+
     def resize(self, size: int, allocate: bool = False) -> Buffer:
         capacity, wanted = os.fstat(self.fd).st_size, -(-size // _GRANULE) * _GRANULE
         if wanted > capacity:
@@ -57,68 +62,102 @@ class Buffer:
 
 class BufferPool:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._slots: dict[tuple[Kind, int], list[Buffer]] = defaultdict(list)
-        """Each in the order of writing."""
-        self._protected: Step | None = None
+        self._slots: dict[tuple[Kind, int, int], list[Buffer]] = defaultdict(list)
+        self.complete: Step | None = None
+        """The newest step that all this node's ranks have saved."""
+        self.copying: Step | None = None
+        self.copied: Step | None = None
+        """What the job would resume from if a node were lost now."""
+        self.is_frozen = False
+        """The node's parts have been counted for a round that has yet to choose among them."""
 
-    @contextmanager
-    def writing(self, key: Key, size: int, allocate: bool = False) -> Iterator[Buffer]:
+    @contextlib.contextmanager
+    def writing(self, key: Key, size: int, is_own: bool = True, allocate: bool = False) -> Iterator[Buffer]:
         """The part exists once the block has ended without an error."""
-        with self._lock:
-            slot = self._slots[key.kind, key.rank]
-            newest = next((buffer for buffer in reversed(slot) if buffer.key), None)
-            spare = [
-                b for b in slot if not b.holders and b is not newest and not (b.key and b.key.step == self._protected)
-            ]
-            spare.sort(key=lambda buffer: buffer.key is not None)
-            buffer = (spare[0] if spare else Buffer()).resize(size, allocate)
-            slot[:] = [*(other for other in slot if other not in (buffer, *spare[1:-1])), buffer]
-            buffer.key, buffer.holders = None, 1
+        slot = self._slot(key)
+        buffer = self._choose(slot, size, is_own, allocate)
+        if buffer not in slot:
+            slot.append(buffer)
+        buffer.key, buffer.holders = None, 1
         try:
             yield buffer
             buffer.key = key
         finally:
-            with self._lock:
-                buffer.holders -= 1
+            buffer.holders -= 1
 
-    @contextmanager
+    def has_room(self, key: Key, size: int, is_own: bool) -> bool:
+        slot = self._slot(key)
+        return size <= CHEAP_PART or bool(self._writable(slot)) or not self._is_full(slot, is_own)
+
+    def adopt(self, key: Key, buffer: Buffer) -> None:
+        buffer.key = key
+        self._slot(key).append(buffer)
+
+    def find(self, key: Key) -> Buffer | None:
+        return next((buffer for buffer in self._slots.get(_slot_name(key), ()) if buffer.key == key), None)
+
+    @contextlib.contextmanager
     def holding(self, key: Key) -> Iterator[Buffer | None]:
-        with self._lock:
-            buffer = next((b for b in self._slots.get((key.kind, key.rank), ()) if b.key == key), None)
-            if buffer:
-                buffer.holders += 1
+        if buffer := self.find(key):
+            buffer.holders += 1
         try:
             yield buffer
         finally:
-            with self._lock:
-                if buffer:
-                    buffer.holders -= 1
+            if buffer:
+                buffer.holders -= 1
 
-    def protect(self, step: Step) -> None:
-        """Keeps one step, however far a fast rank runs ahead of the others."""
-        with self._lock:
-            last, self._protected = self._protected, step
-            if last and last.version.round == step.version.round:
-                # Ranks may have moved to other nodes, and their old slots would never be written over.
-                for name, slot in list(self._slots.items()):
-                    if all(b.key and b.key.step.version.round < step.version.round for b in slot):
-                        del self._slots[name]
+    def discard(self, steps: Collection[Step]) -> None:
+        for slot in self._slots.values():
+            for buffer in slot:
+                if buffer.step in steps and not buffer.holders:
+                    buffer.key = None
+
+    def sweep(self, ranks: Collection[int], world_size: int, keep: Collection[Step] = ()) -> None:
+        """Frees the slots of other ranks, which would never be written over, but for their parts of `keep`."""
+        for name, slot in list(self._slots.items()):
+            kind, rank, size = name
+            if kind != "state" and (size != world_size or rank not in ranks):
+                slot[:] = [buffer for buffer in slot if buffer.step in keep or (buffer.holders and not buffer.key)]
+            if not slot:
+                del self._slots[name]
 
     def parts(self) -> list[Key]:
-        with self._lock:
-            return [buffer.key for slot in self._slots.values() for buffer in slot if buffer.key]
-
-    def holdings(self) -> list[Holding]:
-        steps: dict[Step, dict[Kind, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for key in self.parts():
-            steps[key.step][key.kind].append(key.rank)
-        return [Holding(step, dict(ranks)) for step, ranks in steps.items()]
+        return [buffer.key for slot in self._slots.values() for buffer in slot if buffer.key]
 
     def living(self) -> list[int]:
-        with self._lock:
-            return [buffer.id for slot in self._slots.values() for buffer in slot]
+        return [buffer.id for slot in self._slots.values() for buffer in slot]
 
     def clear(self) -> None:
-        with self._lock:
-            self._slots.clear()
+        self._slots.clear()
+
+    def _slot(self, key: Key) -> list[Buffer]:
+        return self._slots[_slot_name(key)]
+
+    def _choose(self, slot: list[Buffer], size: int, is_own: bool, allocate: bool) -> Buffer:
+        writable = self._writable(slot)
+        newest = max((b.key.step for b in slot if b.key), key=lambda step: step.version, default=None)
+        wanted = (newest, self.complete, self.copying) if is_own else ()
+        if spare := [buffer for buffer in writable if not buffer.key or buffer.step not in wanted]:
+            return min(spare, key=_age).resize(size, allocate)
+        if not writable:
+            return Buffer().resize(size, allocate)
+        if size <= CHEAP_PART or not self._is_full(slot, is_own):
+            with contextlib.suppress(CheckpointError):  # Out of memory, a step is the lesser loss.
+                return Buffer().resize(size, allocate)
+        return max(writable, key=lambda buffer: (buffer.step != self.copying, _age(buffer))).resize(size, allocate)
+
+    def _writable(self, slot: list[Buffer]) -> list[Buffer]:
+        safe = self.copied or self.complete
+        return [b for b in slot if not b.holders and not (b.key and (self.is_frozen or b.step == safe))]
+
+    def _is_full(self, slot: list[Buffer], is_own: bool) -> bool:
+        others = [buffer for buffer in slot if not (buffer.key and buffer.step == self.copied)]
+        return len(others) >= (1 if not is_own else 2 if self.copied else 3)
+
+
+def _slot_name(key: Key) -> tuple[Kind, int, int]:
+    return key.kind, key.rank, 0 if key.kind == "state" else key.step.world_size
+
+
+def _age(buffer: Buffer) -> tuple[object, ...]:
+    return (buffer.key.step.version,) if buffer.key else ()

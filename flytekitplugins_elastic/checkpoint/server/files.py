@@ -2,59 +2,89 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import resource
 import time
+from collections.abc import Mapping
 
 import msgspec
 import xxhash
 
-from ..format.messages import CheckpointError, FetchFile, FileInfo, ListFiles
+from ..format.messages import CheckpointError, FileInfo, ListFiles
 from .buffers import Buffer, require_memory
-from .peers import Peer
+from .link import Link
+from .peer_messages import FetchFile
 
 
 class Files:
     """A file never changes once it is here: a new one takes its place."""
 
     def __init__(self) -> None:
-        self._files: dict[str, tuple[FileInfo, Buffer | None]] = {}
+        self._infos: dict[str, FileInfo] = {}
+        self._contents: dict[str, Buffer] = {}
 
-    def put(self, path: str, fd: int | None, round_number: int) -> None:
-        size, contents = (None, None) if fd is None else (os.fstat(fd).st_size, Buffer(fd))
-        stamp = round_number, time.time_ns()
-        if path in self._files:
-            last = self._files[path][0].stamp
-            stamp = max(stamp, (last[0], last[1] + 1))
-        self._files[path] = FileInfo(stamp, size), contents
+    def put(self, path: str, fd: int | None, epoch: int) -> None:
+        """Without a descriptor, it deletes."""
+        contents, stamp = None if fd is None else Buffer(fd), (epoch, time.time_ns())
+        if contents:
+            contents.size = os.fstat(contents.fd).st_size
+        if last := self._infos.get(path):
+            stamp = max(stamp, (last.stamp[0], last.stamp[1] + 1))
+        self.take(path, FileInfo(stamp, contents.size if contents else None), contents)
+
+    def take(self, path: str, info: FileInfo, contents: Buffer | None = None) -> None:
+        if path in self._infos and info.stamp < self._infos[path].stamp:
+            return
+        if contents and path not in self._contents and len(self._contents) >= (most := _most_files()):
+            raise CheckpointError(
+                f"A node keeps at most {most} files, since each takes a descriptor: delete some, or raise `ulimit -n`."
+            )
+        self._infos[path] = info
+        self._contents.pop(path, None)
+        if contents:
+            self._contents[path] = contents
+
+    def cache(self, path: str, stored: FileInfo, contents: Buffer) -> None:
+        with contextlib.suppress(CheckpointError):  # With no room for it, it is read again next time.
+            self.take(path, FileInfo(stored.stamp, stored.size), contents)
 
     def get(self, path: str) -> tuple[FileInfo | None, Buffer | None]:
-        return self._files.get(path, (None, None))
+        return self._infos.get(path), self._contents.get(path)
 
     def listing(self, prefix: str = "") -> dict[str, FileInfo]:
-        return {path: info for path, (info, _) in self._files.items() if path.startswith(prefix)}
+        return {path: info for path, info in self._infos.items() if path.startswith(prefix)}
 
     def digest(self) -> str:
-        listing = self.listing()
-        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(listing, order="sorted")) if listing else ""
+        stamps = {path: info.stamp for path, info in self._infos.items()}
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(stamps, order="sorted")) if stamps else ""
 
-    async def pull(self, peer: Peer) -> None:
-        """Takes whatever the peer has a newer copy of."""
-        with await peer.connect() as link:
-            for path, listed in (await link.ask(ListFiles(), dict[str, FileInfo])).items():
-                if not self._is_newer(path, listed):
-                    continue
-                info, contents = await link.ask(FetchFile(path), FileInfo | None), None
-                if info is None:
-                    raise CheckpointError("the peer is ending")
-                if info.size is not None:
-                    require_memory(info.size)
-                    await link.receive_contents((contents := Buffer()).fd, info.size)
-                if self._is_newer(path, info):
-                    self._files[path] = info, contents
+    def adopt(self, stored: Mapping[str, FileInfo]) -> None:
+        """Their contents stay in the blob store until they are opened."""
+        for path, info in stored.items():
+            if self._is_newer(path, info):
+                self.take(path, info)
+
+    async def pull(self, link: Link) -> None:
+        """Takes whatever the peer has a newer copy of, from the newest."""
+        listing: dict[str, FileInfo] = await link.ask(ListFiles(), dict[str, FileInfo])
+        for path in sorted(listing, key=lambda path: listing[path].stamp, reverse=True):
+            if not self._is_newer(path, listing[path]):
+                continue
+            info, contents = await link.ask(FetchFile(path), FileInfo), None
+            if info.size is not None and not info.stored:
+                require_memory(info.size)
+                await link.receive_contents((contents := Buffer()).fd, info.size)
+                contents.size = info.size
+            self.take(path, info, contents)
 
     def clear(self) -> None:
-        self._files.clear()
+        self._infos.clear()
+        self._contents.clear()
 
     def _is_newer(self, path: str, info: FileInfo) -> bool:
-        own, _ = self.get(path)
-        return own is None or info.stamp > own.stamp
+        return path not in self._infos or info.stamp > self._infos[path].stamp
+
+
+def _most_files() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from ..format.messages import Request
 T = TypeVar("T")
 
 CONNECT_TIMEOUT = 10.0
+PENDING_INTERVAL = 1.0
 _CHUNK = 1 << 20
 """Small enough to be hashed while it is still in the CPU's cache. Other connections get a turn after each."""
 _WINDOW = 32 * _CHUNK
@@ -76,7 +77,21 @@ class Link:
         return await self.await_answer(answer_type)
 
     async def await_answer(self, answer_type: Any = None) -> Any:
-        return (await self.receive(Answer)).unwrap(answer_type)
+        while (answer := await self.receive(Answer)).is_pending:
+            pass
+        return answer.unwrap(answer_type)
+
+    async def keep_waiting(self, work: Coroutine[Any, Any, T]) -> T:
+        """Tells the asking side each second that its answer will come, and gives the work up if that side hangs up."""
+        loop, task, fd = asyncio.get_running_loop(), asyncio.ensure_future(work), self.socket.fileno()
+        loop.add_reader(fd, task.cancel)
+        try:
+            while not (await asyncio.wait([task], timeout=PENDING_INTERVAL))[0]:
+                await self.send(Answer(is_pending=True))
+            return task.result()
+        finally:
+            loop.remove_reader(fd)
+            task.cancel()
 
     async def answer(self, value: object = None, fds: Sequence[int] = ()) -> None:
         await self.send({"value": value}, fds)
@@ -101,13 +116,15 @@ class Link:
         while view:
             view = view[await self._try(partial(self.socket.send, view), writing=True) :]
 
-    async def send_contents(self, fd: int, size: int) -> None:
+    async def send_contents(self, fd: int, size: int, is_intact: Callable[[], bool] = lambda: True) -> None:
         digest = xxhash.xxh3_128()
         for offset in range(0, size, _WINDOW):
             window = memoryview(map_file(fd, min(_WINDOW, size - offset), offset))
             for start in range(0, len(window), _CHUNK):
                 digest.update(chunk := window[start : start + _CHUNK])
                 await self.write(chunk)
+                if not is_intact():
+                    raise ConnectionAbortedError("a later save needed the buffer")
                 await asyncio.sleep(0)
         await self.write(digest.digest())
 

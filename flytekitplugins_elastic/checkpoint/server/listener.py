@@ -17,7 +17,7 @@ import msgspec
 from ...sockets import MAX_STRANGERS, STRANGER_TIMEOUT
 from ...threads import start_task
 from ..format.channel import Answer
-from ..format.messages import CheckpointError
+from ..format.messages import CheckpointError, StoreOutageError
 from .link import Link, until_ready
 
 Handler = Callable[[Link], AbstractAsyncContextManager[Callable[[Any], Awaitable[None]]]]
@@ -27,20 +27,29 @@ DRAIN_TIMEOUT = 10.0
 
 
 class Listener:
-    def __init__(self, listener: socket.socket, token: str, request_type: Any, handler: Handler) -> None:
-        self._listener, self._token, self._request_type, self._handler = listener, token, request_type, handler
+    def __init__(self, listener: socket.socket | None, token: str, request_type: Any, handler: Handler) -> None:
+        self._token, self._request_type, self._handler = token, request_type, handler
+        self._sockets = [listener] if listener else []
         self._connections: dict[Link, asyncio.Task[None]] = {}
         self._strangers: dict[Link, asyncio.TimerHandle] = {}
         self._answering: set[Link] = set()
-        listener.setblocking(False)
-        start_task("checkpoint listener", self._accept())
+        if listener:
+            listener.setblocking(False)
+            start_task("checkpoint listener", self._accept(listener))
+
+    def connect(self) -> Link:
+        """A server asks itself as it asks any other."""
+        near, far = socket.socketpair()
+        near.sendall(self._token.encode())
+        self._admit(Link(far))
+        return Link(near)
 
     async def drain(self) -> None:
         """Handles the requests that have been sent, which their senders need not be alive for."""
         deadline = time.monotonic() + DRAIN_TIMEOUT
         while time.monotonic() < deadline:
             unread = select.poll()
-            for connection in (self._listener, *(link.socket for link in self._connections.keys() - self._answering)):
+            for connection in (*self._sockets, *(link.socket for link in self._connections.keys() - self._answering)):
                 unread.register(connection, select.POLLIN)
             if not unread.poll(0):
                 return
@@ -50,20 +59,23 @@ class Listener:
         for task in self._connections.values():
             task.cancel()
 
-    async def _accept(self) -> None:
-        with self._listener:
+    async def _accept(self, listener: socket.socket) -> None:
+        with listener:
             while True:
-                await until_ready(self._listener)
+                await until_ready(listener)
                 try:
-                    link = Link(self._listener.accept()[0])
+                    link = Link(listener.accept()[0])
                 except OSError:  # As when there is no descriptor left, for a moment.
                     await asyncio.sleep(0.05)
                     continue
                 if len(self._strangers) >= MAX_STRANGERS:
                     self._connections[next(iter(self._strangers))].cancel()
-                task = self._connections[link] = start_task("checkpoint connection", self._serve(link))
-                self._strangers[link] = asyncio.get_running_loop().call_later(STRANGER_TIMEOUT, task.cancel)
-                task.add_done_callback(lambda _, link=link: self._forget(link))  # type: ignore[misc]
+                self._admit(link)
+
+    def _admit(self, link: Link) -> None:
+        task = self._connections[link] = start_task("checkpoint connection", self._serve(link))
+        self._strangers[link] = asyncio.get_running_loop().call_later(STRANGER_TIMEOUT, task.cancel)
+        task.add_done_callback(lambda _: self._forget(link))
 
     async def _serve(self, link: Link) -> None:
         with contextlib.suppress(OSError, msgspec.DecodeError):
@@ -78,7 +90,7 @@ class Listener:
                     try:
                         await handle(request)
                     except CheckpointError as error:
-                        await link.send(Answer(error=str(error)))
+                        await link.send(Answer(error=str(error), may_pass=isinstance(error, StoreOutageError)))
                     self._answering.discard(link)
                     await asyncio.sleep(0)  # A worker that saves fast must not keep the others waiting.
 

@@ -1,17 +1,27 @@
-"""A round's nodes and what each holds. Every node has the same peers, and so picks the same step."""
+"""A round's nodes, and conversations with them."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from ..format.messages import Inventory, Key, Resume, Step
+from ...threads import together
+from ..format.messages import CheckpointError, Request
 from .link import Link
+from .peer_messages import Inventory
+from .placement import Placement
 
 PEER_TIMEOUT = 30.0
 """For each read or write. A lost peer ends the round long before."""
+SHORT_TIMEOUT = 4.0
+"""For work that can be tried again, or do without the peer."""
+
+
+class PeerError(CheckpointError):
+    """A peer cannot be reached. What it answers with is a plain `CheckpointError`."""
 
 
 @dataclass(frozen=True)
@@ -20,59 +30,75 @@ class Peer:
     workers: int
     inventory: Inventory
 
-    async def connect(self, timeout: float = PEER_TIMEOUT) -> Link:
-        return await Link.open(self.host, self.inventory.port, self.inventory.token, timeout)
-
 
 @dataclass(frozen=True)
 class Peers:
-    round: int
     own: int
     nodes: Sequence[Peer]
-
-    @property
-    def own_ranks(self) -> range:
-        first = sum(node.workers for node in self.nodes[: self.own])
-        return range(first, first + self.nodes[self.own].workers)
-
-    @property
-    def world_size(self) -> int:
-        return sum(node.workers for node in self.nodes)
-
-    @property
-    def others(self) -> list[Peer]:
-        return [node for index, node in enumerate(self.nodes) if index != self.own]
-
-    @property
-    def neighbour(self) -> Peer | None:
-        """The node that keeps a copy of what only this one has."""
-        return self.nodes[(self.own + 1) % len(self.nodes)] if len(self.nodes) > 1 else None
-
-    def holders_of(self, key: Key) -> list[Peer]:
-        """In another order on each node, so that newcomers do not all ask the same one."""
-        holders = [self.nodes[index] for index in self._holders.get(key, ()) if index != self.own]
-        turn = self.own % len(holders) if holders else 0
-        return holders[turn:] + holders[:turn]
-
-    @property
-    def has_parts(self) -> bool:
-        return bool(self._holders)
-
-    def newest_complete(self, need_per_rank: bool = True) -> Resume | None:
-        steps: set[Step] = {key.step for key in self._holders}
-        for step in sorted(steps, key=lambda step: step.version, reverse=True):
-            # At another world size, no rank could use its `per_rank`.
-            with_per_rank = need_per_rank and step.world_size == self.world_size
-            if all(key in self._holders for key in step.parts() if key.kind != "rank" or with_per_rank):
-                return Resume(step, has_per_rank=with_per_rank)
-        return None
+    connect_to_self: Callable[[], Link]
 
     @cached_property
-    def _holders(self) -> dict[Key, list[int]]:
-        holders = defaultdict(list)
-        for index, node in enumerate(self.nodes):
-            for holding in node.inventory.holdings:
-                for kind, ranks in holding.ranks.items():
-                    for rank in ranks:
-                        holders[Key(holding.step, kind, rank)].append(index)
-        return dict(holders)
+    def placement(self) -> Placement:
+        return Placement(tuple(node.workers for node in self.nodes))
+
+    @cached_property
+    def own_ranks(self) -> range:
+        return self.placement.ranks_of(self.own)
+
+    @property
+    def successors(self) -> list[int]:
+        return self.placement.successors(self.own)
+
+    @contextlib.asynccontextmanager
+    async def link(self, node: int, timeout: float = PEER_TIMEOUT) -> AsyncIterator[Link]:
+        with self.naming(node), await self.connect(node, timeout) as link:
+            yield link
+
+    async def ask(self, node: int, request: Request, answer_type: Any = None, timeout: float = PEER_TIMEOUT) -> Any:
+        async with self.link(node, timeout) as link:
+            return await link.ask(request, answer_type)
+
+    async def connect(self, node: int, timeout: float) -> Link:
+        peer = self.nodes[node]
+        if node == self.own:
+            return self.connect_to_self()
+        return await Link.open(peer.host, peer.inventory.port, peer.inventory.token, timeout)
+
+    @contextlib.contextmanager
+    def naming(self, node: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise PeerError(f"node {node} ({self.nodes[node].host}) cannot be reached: {error}") from None
+
+
+class Team(contextlib.ExitStack):
+    """A connection to each node, for as long as they are to hold something."""
+
+    def __init__(self, peers: Peers, timeout: float = PEER_TIMEOUT) -> None:
+        super().__init__()
+        self.peers, self._timeout = peers, timeout
+        self.members = list(range(len(peers.nodes)))
+        self._links: dict[int, Link] = {}
+
+    async def ask(self, node: int, request: Request, answer_type: Any = None) -> Any:
+        with self.peers.naming(node):
+            if node not in self._links:
+                self._links[node] = self.enter_context(await self.peers.connect(node, self._timeout))
+            return await self._links[node].ask(request, answer_type)
+
+    async def ask_all(self, request: Request, answer_type: Any = None) -> dict[int, Any]:
+        answers = await together(self.ask(node, request, answer_type) for node in self.members)
+        return dict(zip(self.members, answers, strict=True))
+
+    async def ask_the_living(self, request: Request, answer_type: Any = None) -> dict[int, Any]:
+        """A node that cannot be reached is a member no longer."""
+        answers = {}
+
+        async def ask(node: int) -> None:
+            with contextlib.suppress(PeerError):
+                answers[node] = await self.ask(node, request, answer_type)
+
+        await together(map(ask, self.members))
+        self.members = sorted(answers)
+        return {node: answers[node] for node in self.members}

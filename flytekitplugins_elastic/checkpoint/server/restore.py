@@ -1,185 +1,169 @@
-"""Finds the step that a round starts from, and its parts: in this node's memory, a peer's, or the blob store."""
+"""Gets a worker the steps and parts that it asks for: from this node's memory, a peer's, or the blob store."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator
+from functools import cached_property, partial
+from typing import Any
 
 from ...log import logger
-from ...threads import in_thread, start_task
+from ...threads import together
 from ..format import layout
-from ..format.messages import AskResume, CheckpointError, Fetch, Key, Outline, Preview, Resume
-from .blob import BlobStore, CorruptError
-from .buffers import Buffer, BufferPool
-from .peers import Peers
+from ..format.manifest import CorruptError, FirstManifest, Manifest
+from ..format.messages import CheckpointError, FindStep, Key, Outline, Preview, Resume, Step
+from .blob import patiently
+from .buffers import Buffer
+from .catalog import StoredStep, read_manifest, steps_at
+from .node import NodeCheckpoints, RoundState
+from .peer_messages import Fetch, Opening, keys_in
+from .placement import Census
 
-T = TypeVar("T")
-
-BLOB_READERS = 4
-BLOB_PATIENCE = 300.0
-"""How long an outage is waited out, when the blob store has the only copy."""
-DECISION_TIMEOUT = 3600.0
-"""The first node reads a whole checkpoint before it tells the others."""
+VISIT = 30.0
+"""How long a part that is not this node's stays for its other workers, unless they save sooner."""
 
 
 class Restore:
-    def __init__(self, peers: Peers, buffers: BufferPool, store: BlobStore | None) -> None:
-        self.peers, self._buffers, self._store = peers, buffers, store
-        self._deciding: asyncio.Task[Resume | CheckpointError | None] | None = None
-        self._fetching, self._readers = asyncio.Lock(), asyncio.Semaphore(BLOB_READERS)
-        self._is_abandoned = False
-        self.in_memory = self._decision = peers.newest_complete()
-        if self.in_memory:
-            buffers.protect(self.in_memory.step)
+    def __init__(self, node: NodeCheckpoints, current: RoundState, opening: Opening) -> None:
+        self._node, self._round, self._peers, self._opening = node, current, current.peers, opening
+        self._visitors: set[tuple[Key, str | None]] = set()
 
-    def abandon(self) -> None:
-        """The round is over. What is still being read must not be written over a later round's steps."""
-        self._is_abandoned = True
-        if self._deciding:
-            self._deciding.cancel()
-
-    async def decide(self) -> Resume | None:
-        """The blob store is asked only if a worker loads, and memory has no complete step."""
-        if self.in_memory:
-            return self.in_memory
-        self._deciding = self._deciding or start_task("restore", self._decide())
-        decision = await asyncio.shield(self._deciding)
-        if isinstance(decision, CheckpointError):
-            raise decision
-        return decision
+    async def prefetch(self) -> None:
+        """While the workers start, and before the holders move on."""
+        resume, current = self._opening.resume, self._round
+        if resume:
+            keys = self._peers.placement.own_parts(self._peers.own, resume.step)
+            with contextlib.suppress(CheckpointError):  # A worker that needs the part will meet the error itself.
+                await together(self._fetch_own(key) for key in keys if key.kind != "rank" or resume.has_per_rank)
+                if not current.has_reached(resume.step) and resume.has_per_rank:
+                    current.complete = resume.step
+        current.has_own_parts = True
+        self._node.changes.announce()
 
     @contextlib.asynccontextmanager
-    async def part(self, key: Key) -> AsyncIterator[Buffer]:
-        """A shard from elsewhere is not kept: resharding reads more of them than a node has room for."""
-        with contextlib.ExitStack() as holds:
-            buffer = holds.enter_context(self._buffers.holding(key))
-            if buffer is None and key.kind == "shard":
-                buffer = await self._bring(key)
-            elif buffer is None:
-                async with self._fetching:
-                    if not (buffer := holds.enter_context(self._buffers.holding(key))):
-                        await self._bring(key)
-                        buffer = holds.enter_context(self._buffers.holding(key))
-            if buffer is None:
-                raise CheckpointError(_lost(key, "later saves have taken its place"))
-            yield buffer
+    async def part(self, key: Key, folder: str | None) -> AsyncIterator[Buffer]:
+        is_own = key.kind == "state" or self._peers.placement.owner_of(key) == self._peers.own
+        if folder is None and is_own:
+            await self._fetch_own(key)
+        with contextlib.nullcontext() if folder else self._node.buffers.holding(key) as buffer:
+            yield buffer or await self._visit(key, folder)
 
-    async def outline(self, key: Key) -> Any:
-        with self._buffers.holding(key) as buffer:
-            if buffer:
-                return layout.read_outline(buffer.fd)
-        if self._store and (folder := self._blob_folder(key)):
-            return await self._read_blob(self._store.outline, folder, key)
-        for peer in self.peers.holders_of(key):
-            with contextlib.suppress(OSError), await peer.connect() as link:
-                return await link.ask(Outline(key), Any)
-        raise CheckpointError(_lost(key, "no peer answers"))
+    def end_visits(self) -> None:
+        while self._visitors:
+            self._round.forget(self._visitors.pop())
+
+    async def outline(self, key: Key, folder: str | None) -> Any:
+        if folder:
+            part = (await self._manifest(folder)).parts.get(key.name)
+            return part and part.outline
+        if buffer := self._node.buffers.find(key):
+            return layout.read_outline(buffer.fd)
+        trouble: object = "no node has it"
+        for holder in self._holders_of(key):
+            try:
+                return await self._peers.ask(holder, Outline(key), Any)
+            except CheckpointError as error:
+                trouble = error
+        raise _lost(key, trouble)
 
     async def preview(self, key: Key) -> str | None:
         """Only a hint: there is none unless the part is to come from a peer, and that peer answers at once."""
-        for peer in () if key in self._buffers.parts() else self.peers.holders_of(key)[:1]:
-            with contextlib.suppress(OSError, CheckpointError), await peer.connect(1) as link:
-                header: str = await link.ask(Preview(key), str)
+        for holder in () if self._node.buffers.find(key) else self._holders_of(key)[:1]:
+            with contextlib.suppress(CheckpointError):
+                header: str = await self._peers.ask(holder, Preview(key), str, timeout=1)
                 return header
         return None
 
-    async def _decide(self) -> Resume | CheckpointError | None:
-        try:
-            self._decision = await (self._ask_first_node() if self.peers.own else self._search())
-        except Exception as error:
-            return _as_checkpoint_error(error)
-        return self._decision
+    async def steps(self, saved: Step | None, source: str | None) -> list[int]:
+        steps = [stored.step for stored in await self._stored_steps(source)]
+        in_memory = [resume.step] if source is None and (resume := self.in_memory(saved)) else []
+        return sorted({step.version.step for step in steps + in_memory})
 
-    def _blob_folder(self, key: Key) -> str | None:
-        resume = self._decision
-        return resume.blob_folder if resume and resume.step == key.step else None
+    async def find(self, request: FindStep) -> Resume:
+        """On the first node, since an upload may come between the questions of two ranks."""
+        source, number = request.source, request.step
+        if source is None and (resume := self.in_memory(request.saved)) and resume.step.version.step == number:
+            return resume
+        steps = await self._round.once(("steps", source, number, request.turn), partial(self._stored_steps, source))
+        for stored in steps:
+            if number in (None, stored.step.version.step):
+                if source:
+                    logger.info("loading step %d from %s", stored.step.version.step, stored.folder)
+                return Resume(stored.step, stored.step.world_size == self._peers.placement.world_size, stored.folder)
+        if number is None:
+            raise CheckpointError(f"{source} holds no checkpoint.")
+        there = await self.steps(request.saved, source)
+        raise CheckpointError(f"{source or 'This job'} has no step {number}. Its steps are {there[-20:]}.")
 
-    async def _bring(self, key: Key) -> Buffer:
-        if self._store and (folder := self._blob_folder(key)):
-            return await self._read_blob(self._download, self._store, folder, key)
-        trouble: object = "no node has it"
-        for peer in self.peers.holders_of(key):
+    def in_memory(self, saved: Step | None) -> Resume | None:
+        return Resume(saved) if saved else self._opening.resume
+
+    async def _stored_steps(self, source: str | None) -> list[StoredStep]:
+        if source:
             try:
-                with await peer.connect() as link, self._writing(key, await link.ask(Fetch(key), int)) as buffer:
-                    await link.receive_contents(buffer.fd, buffer.size)
-                return buffer
-            except (OSError, CheckpointError) as error:
-                trouble = error
-        raise CheckpointError(_lost(key, trouble))
-
-    def _writing(self, key: Key, size: int) -> AbstractContextManager[Buffer]:
-        if self._is_abandoned:
-            raise CheckpointError("The round is over.")
-        if key.kind == "shard":
-            return contextlib.nullcontext(Buffer().resize(size))
-        return self._buffers.writing(key, size)
-
-    async def _read_blob(self, read: Callable[..., T], *args: Any) -> T:
-        async with self._readers:
-            try:
-                return await in_thread("download", read, *args)
-            except Exception as error:
-                raise _as_checkpoint_error(error) from None
-
-    async def _ask_first_node(self) -> Resume | None:
-        with await self.peers.nodes[0].connect(DECISION_TIMEOUT) as link:
-            resume: Resume | None = await link.ask(AskResume(self.peers.round), Resume | None)
-        return resume
-
-    async def _search(self) -> Resume | None:
-        resume = await self._search_blob_store(self._store) if self._store else None
-        if resume is None and (resume := self.peers.newest_complete(need_per_rank=False)):
-            logger.warning("resuming from step %d without per_rank, part of which is lost", resume.step.version.step)
-        elif resume is None and self.peers.has_parts:
-            logger.warning("no step is complete in memory or in the blob store, so load() gives None")
-        return resume
-
-    async def _search_blob_store(self, store: BlobStore) -> Resume | None:
-        deadline = time.monotonic() + BLOB_PATIENCE
-        while True:
-            try:
-                return await in_thread("download", self._newest_sound, store)
-            except CheckpointError:
-                raise
-            except Exception as error:
-                if not store.is_retry and not self.peers.has_parts:
-                    logger.warning("starting afresh without having checked the blob store: %r", error)
-                    return None
-                if time.monotonic() > deadline:
-                    raise CheckpointError(f"The blob store has the only checkpoint, and fails: {error!r}") from None
-                logger.info("waiting for the blob store, which has the only checkpoint: %r", error)
-                await asyncio.sleep(5)
-
-    # On a thread.
-
-    def _download(self, store: BlobStore, folder: str, key: Key) -> Buffer:
-        packed = store.read(folder, key)
-        with self._writing(key, packed.size) as buffer:
-            layout.Target(buffer.fd).write(packed)
-        return buffer
-
-    def _newest_sound(self, store: BlobStore) -> Resume | None:
-        for step, folder in store.steps():
-            state, *others = step.parts()
-            try:
-                for key in others:
-                    store.verify(folder, key)
-                self._download(store, folder, state)
+                return await patiently(partial(steps_at, self._node.blob, source))
             except CorruptError as error:
-                logger.warning("skipping the checkpoint %s: %s", folder, error)
-                continue
-            logger.info("resuming from step %d in the blob store", step.version.step)
-            return Resume(step, folder, has_per_rank=step.world_size == self.peers.world_size)
-        return None
+                raise _damaged(source, error) from None
+        catalog = self._node.catalog
+        return await patiently(partial(catalog.steps, await patiently(catalog.attempts))) if catalog else []
+
+    async def _manifest(self, folder: str) -> Manifest | FirstManifest:
+        read = partial(read_manifest, self._node.blob, folder)
+        return await self._round.once(("manifest", folder), partial(patiently, read))
+
+    async def _fetch_own(self, key: Key) -> None:
+        if not self._node.buffers.find(key):
+            try:
+                await self._round.once(key, partial(self._fetch, key, is_own=True))
+            finally:
+                self._round.forget(key)
+
+    async def _visit(self, key: Key, folder: str | None) -> Buffer:
+        """Such a part stays out of the pool, since resharding reads more of them than a node has room for."""
+        bring = partial(self._download, key, folder) if folder else partial(self._fetch, key, is_own=False)
+        try:
+            return await self._round.once((key, folder), bring)
+        finally:
+            self._visitors.add((key, folder))
+            stay = VISIT if len(self._peers.own_ranks) > 1 else 0
+            asyncio.get_running_loop().call_later(stay, self._round.forget, (key, folder))
+
+    async def _download(self, key: Key, folder: str) -> Buffer:
+        try:
+            return await self._node.pieces.download_part(folder, await self._manifest(folder), key)
+        except CorruptError as error:
+            raise _damaged(folder, error) from None
+
+    async def _fetch(self, key: Key, is_own: bool) -> Buffer:
+        trouble: object = "later saves have taken its place"
+        for holder in self._holders_of(key):
+            try:
+                async with self._peers.link(holder) as link:
+                    size = await link.ask(Fetch(key), int)
+                    pool = self._node.buffers
+                    with pool.writing(key, size) if is_own else contextlib.nullcontext(Buffer().resize(size)) as buffer:
+                        await link.receive_contents(buffer.fd, size)
+                return buffer
+            except CheckpointError as error:
+                trouble = error
+        raise _lost(key, trouble)
+
+    def _holders_of(self, key: Key) -> list[int]:
+        """In another order on each node, so that newcomers do not all ask the same one."""
+        holders = [*self._census.holders_of(key)] or (self._peers.placement.owner_of(key),)
+        others = [holder for holder in holders if holder is not None and holder != self._peers.own]
+        turn = self._peers.own % len(others) if others else 0
+        return others[turn:] + others[:turn]
+
+    @cached_property
+    def _census(self) -> Census:
+        return Census(self._peers.placement, dict(enumerate(map(keys_in, self._opening.holdings))))
 
 
-def _as_checkpoint_error(error: Exception) -> CheckpointError:
-    return error if isinstance(error, CheckpointError) else CheckpointError(f"Cannot load: {error!r}")
+def _lost(key: Key, why: object) -> CheckpointError:
+    return CheckpointError(f"Cannot get the {key.kind} of step {key.step.version.step} from a peer: {why}")
 
 
-def _lost(key: Key, why: object) -> str:
-    return f"Cannot get the {key.kind} of step {key.step.version.step} from a peer: {why}"
+def _damaged(folder: str, error: CorruptError) -> CheckpointError:
+    return CheckpointError(f"The checkpoint {folder} is damaged: {error}.")

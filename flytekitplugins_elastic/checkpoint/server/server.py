@@ -5,13 +5,12 @@ It has a loop and a thread of its own, since it moves gigabytes, and since a pro
 
 from __future__ import annotations
 
-import contextlib
 import os
 import secrets
 import socket
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -21,12 +20,14 @@ import msgspec
 from ...sockets import listen
 from ...threads import LoopThread
 from ..format.location import BlobLocation, UploadPolicy
-from ..format.messages import CheckpointError, Flush, Inventory, PeerRequest, WorkerRequest
-from .connections import PeerConnection, WorkerConnection
+from ..format.messages import WorkerRequest
 from .listener import Listener
-from .node import NodeCheckpoints
+from .node import NodeCheckpoints, Reporter
+from .peer_connection import PeerConnection
+from .peer_messages import Inventory, PeerRequest
 from .peers import Peer, Peers
-from .uploader import FLUSH_TIMEOUT
+from .service import Service
+from .worker_connection import WorkerConnection
 
 ADDRESS_VARIABLE = "FLYTE_ELASTIC_CHECKPOINT_SERVER"
 
@@ -37,9 +38,8 @@ class CheckpointServer:
     def __init__(
         self,
         bind_host: str | None = None,
-        blob: BlobLocation | None = None,
         uploads: UploadPolicy | None = None,
-        on_saved: Callable[[int], None] = lambda _: None,
+        report: Reporter = lambda *_: None,
         may_upload: Callable[[], bool] = lambda: True,
     ) -> None:
         """Without a host it serves no peers. `may_upload` is asked on a thread, before each periodic upload."""
@@ -50,55 +50,55 @@ class CheckpointServer:
         self._port = remote.getsockname()[1] if remote else 0
 
         async def start() -> None:
-            node = self.node = NodeCheckpoints(on_saved, blob, uploads or UploadPolicy(), may_upload)
-            self._workers = Listener(local, node.token, WorkerRequest, partial(WorkerConnection, node))
-            if remote:
-                Listener(remote, node.token, PeerRequest, partial(PeerConnection, node))
+            node = self.node = NodeCheckpoints(report)
+            service = self._service = Service(node, uploads or UploadPolicy(), may_upload)
+            self._workers = Listener(local, node.token, WorkerRequest, partial(WorkerConnection, service))
+            self._peers = Listener(remote, node.token, PeerRequest, partial(PeerConnection, service))
 
         self._loop = LoopThread("checkpoints")
         self._loop.submit(start()).result()
         self.address = f"{self.node.token}:{address}"
         """The value of `ADDRESS_VARIABLE`, by which workers find this server."""
 
+    def use(self, location: BlobLocation) -> Future[None]:
+        """It fails if another job has the folder."""
+        return self._loop.submit(self._service.use(location))
+
     def inventory(self) -> Future[Any]:
-        """JSON for the other nodes of the next round. No worker is running."""
+        """Ends the round, and gives JSON for the other nodes of the next. No worker is running."""
         return self._loop.submit(self._inventory())
 
-    def begin_round(self, number: int, node_rank: int, nodes: Sequence[tuple[str, int, Any]]) -> None:
-        """Takes each node's host, number of workers and inventory."""
-        peers = Peers(number, node_rank, [Peer(host, n, msgspec.convert(held, Inventory)) for host, n, held in nodes])
-        self._loop.call(self._workers.hang_up)
-        self._loop.call(self.node.begin_round, peers)
+    def begin_round(self, serial: int, node_rank: int, nodes: Sequence[tuple[str, int, Any]]) -> None:
+        """Takes each node's host, number of workers and inventory. A serial that skips one tells of a missed round."""
+        members = [Peer(host, workers, msgspec.convert(inventory, Inventory)) for host, workers, inventory in nodes]
+        self._loop.call(self._service.begin_round, serial, Peers(node_rank, members, self._peers.connect))
 
     def hand_over(self) -> Future[None]:
-        return self._loop.submit(self.node.hand_over())
+        """Saves with shards or `per_rank` wait from here on, until `let_saves_return`."""
+        return self._loop.submit(self._after_draining(self._service.hand_over))
+
+    def let_saves_return(self) -> None:
+        self._loop.call(self._service.let_saves_return)
 
     def flush(self) -> Future[None]:
-        """The first node that is still there uploads, and the others keep their parts at hand until it has."""
-        return self._loop.submit(self._flush())
+        return self._loop.submit(self._after_draining(self._service.flush))
+
+    def release(self) -> Future[None]:
+        """Lets another job have the folder."""
+        return self._loop.submit(self._service.release())
 
     def close(self) -> None:
+        self._loop.call(self._service.end_round)
         self._loop.close()
-        if self.node.uploader:
-            self.node.uploader.close()
         self.node.buffers.clear()
         self.node.files.clear()
 
     async def _inventory(self) -> Any:
-        await self._workers.drain()  # Workers that have ended may have left commits in their sockets.
-        node = self.node
-        return msgspec.to_builtins(Inventory(self._port, node.token, node.buffers.holdings(), node.files.digest()))
-
-    async def _flush(self) -> None:
-        node = self.node
-        if not node.uploader:
-            return
         await self._workers.drain()
-        earlier = node.round.peers.nodes[: node.round.peers.own] if node.round and node.buffers.parts() else ()
-        for peer in earlier:
-            with contextlib.suppress(OSError, CheckpointError), await peer.connect(2) as link:
-                await link.ask(Flush())  # Answered at once, which a frozen node would not.
-                link.timeout = FLUSH_TIMEOUT
-                await link.await_answer()
-                return
-        await node.uploader.flush()
+        self._workers.hang_up()
+        self._service.end_round()
+        return msgspec.to_builtins(Inventory(self._port, self.node.token, is_in_use=self.node.epoch > 0))
+
+    async def _after_draining(self, work: Callable[[], Awaitable[None]]) -> None:
+        await self._workers.drain()  # Workers that have ended may have left commits in their sockets.
+        await work()

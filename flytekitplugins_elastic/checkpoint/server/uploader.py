@@ -1,144 +1,229 @@
-"""Sends the newest complete step to the blob store, in the background and at a bounded rate."""
+"""Sends steps to the blob store. One node directs, each node sends its own share, and the manifest goes last."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from ...config import LONGEST_WAIT
 from ...log import logger
-from ...threads import in_thread, start_task
+from ...threads import in_thread, is_set_within, together
 from ..format.location import UploadPolicy
-from ..format.messages import CheckpointError, Fetch, Hold, Key, Step
-from .blob import BlobStore
-from .buffers import Buffer, BufferPool
-from .link import Link
-from .peers import Peers
+from ..format.manifest import FORMAT, PIECE_SIZE, Manifest, StoredPart, piece_count
+from ..format.messages import CheckpointError, Key, Step, Version
+from .blob import patiently
+from .catalog import Catalog
+from .holds import HeldStep, hold_newest, hold_step
+from .node import NodeCheckpoints, RoundState
+from .peer_messages import ExpectUpload, Flush, Inspect, Inspection, Upload
+from .peers import SHORT_TIMEOUT, PeerError, Team
+from .pieces import IN_FLIGHT
+from .stored_files import Index, store_files
 
-FLUSH_TIMEOUT = 300.0
-ATTEMPTS = 5
-"""At holding one step on every node at once, while training moves on."""
-
-_Sources = dict[Key, Buffer | Link]
+FLUSH_ATTEMPTS = 3
+SAVE_PATIENCE = 600.0
 
 
 class Uploader:
     def __init__(
-        self,
-        store: BlobStore,
-        buffers: BufferPool,
-        peers: Callable[[], Peers | None],
-        policy: UploadPolicy,
-        may_upload: Callable[[], bool],
+        self, node: NodeCheckpoints, catalog: Catalog, policy: UploadPolicy, may_upload: Callable[[], bool]
     ) -> None:
-        self._may_upload = may_upload
-        self._store, self._buffers, self._peers, self._policy = store, buffers, peers, policy
-        self._loop, self._lock = asyncio.get_running_loop(), asyncio.Lock()
-        self._uploaded: Step | None = None
-        self._hurry, self._closed, self._writing = threading.Event(), threading.Event(), threading.Lock()
-        self._is_failing = False
-        start_task("uploader", self._run())
+        self._node, self._catalog, self._policy, self._may_upload = node, catalog, policy, may_upload
+        self._lock, self._hurry, self._hurriers = asyncio.Lock(), asyncio.Event(), 0
+        self._last_size = 0
+        self._files: Index = {}
+        self._persisted: dict[tuple[Version, str | None], str] = {}
+        self._is_failing = self._cannot_prune = False
 
-    async def flush(self) -> None:
-        self._hurry.set()
-        uploading = start_task("flush", self._upload())
-        if not (await asyncio.wait([uploading], timeout=2))[0]:
-            logger.info("waiting for the last checkpoint to reach the blob store")
-            if not (await asyncio.wait([uploading], timeout=FLUSH_TIMEOUT))[0]:
-                logger.warning("gave up on the last checkpoint's upload after %g s", FLUSH_TIMEOUT)
-        self._hurry.clear()
-
-    def close(self) -> None:
-        """From any thread, once the loop has ended."""
-        self._closed.set()
-        self._hurry.set()
-        # Python aborts if it exits while a thread returns from torch's native code.
-        if self._writing.acquire(timeout=1):
-            self._writing.release()
-
-    async def _run(self) -> None:
-        await self._upload()  # Nothing is saved yet, but even an attempt that never trains must point to the last.
+    async def run(self) -> None:
+        with contextlib.suppress(CheckpointError):  # Even an attempt that never trains must point to the last.
+            await patiently(lambda: self._catalog.link(only_if_used=True), quietly=True)
         while True:
-            await asyncio.sleep(self._policy.interval)
-            if (peers := self._peers()) and peers.own == 0:
-                await self._upload(is_periodic=True)
+            await asyncio.sleep(min(self._policy.interval_after(self._last_size), LONGEST_WAIT))
+            if (current := self._node.round) and current.opening and current.peers.own == 0 and not current.is_over:
+                await self._upload_in_passing(current)
 
-    async def _upload(self, is_periodic: bool = False) -> None:
+    async def link(self) -> None:
+        try:
+            await self._catalog.link()
+        except CheckpointError as error:
+            self._warn(error)
+
+    async def flush(self, current: RoundState) -> None:
+        """The first node that is still there directs it, and the others keep their parts at hand until it has."""
+        steps, stored = list({key.step for key in self._node.buffers.parts()}), None
+        if not self._node.epoch:
+            return
+        for earlier in range(current.peers.own):
+            with contextlib.suppress(CheckpointError):
+                stored = await current.peers.ask(earlier, Flush(steps), tuple[Version, str] | None, SHORT_TIMEOUT)
+                break
+        self._note_stored(stored)
+        waiting = "waiting for the last checkpoint to reach %s", self._catalog.folder
+        reminder = asyncio.get_running_loop().call_later(2, logger.info, *waiting)
+        try:
+            # That node may have moved on to a round without this one, and so know nothing of its parts.
+            if any(map(self._is_news, steps)) or self._node.files.digest() or not current.peers.own:
+                await self.store_newest(current)
+        except CheckpointError as error:
+            logger.warning("the last checkpoint has not reached the blob store: %s", error)
+        finally:
+            reminder.cancel()
+        if stored := self._node.stored:
+            logger.info("the newest stored step is %d, at %s", stored[0].step, stored[1])
+        elif steps:
+            logger.warning("no step has been stored in %s", self._catalog.folder)
+
+    async def store_newest(self, current: RoundState, others: Sequence[Step] = ()) -> None:
+        """A folder that outlives the job is worth waiting out an outage for."""
+        upload = partial(self._upload_newest, current, others)
+        with self._hurrying():
+            for _ in range(FLUSH_ATTEMPTS - 1):  # A node may go in the middle of it.
+                with contextlib.suppress(PeerError):
+                    return await (patiently(upload) if self._node.claim else upload())
+            await upload()
+
+    async def persist(self, current: RoundState, step: Step, name: str | None) -> str:
+        """On the first node, where all ranks' calls meet."""
+        with self._hurrying():
+            if (step.version, name) not in self._persisted:
+                await patiently(lambda: self._persist(current, step, name))
+        return self._persisted[step.version, name]
+
+    async def _persist(self, current: RoundState, step: Step, name: str | None) -> None:
+        node, version = self._node, step.version
         async with self._lock:
-            try:
-                await in_thread("upload", self._store.link_previous_attempt)
-                if not is_periodic or await in_thread("upload", self._may_upload):
-                    await self._upload_newest()
-                self._is_failing = False
-            except Exception as error:
-                if not self._is_failing:
-                    logger.warning("cannot upload checkpoints, and will keep trying: %r", error.__context__ or error)
-                self._is_failing = True
-
-    async def _upload_newest(self) -> None:
-        tried: set[Step] = set()
-        for _ in range(ATTEMPTS):
-            steps = {key.step for key in self._buffers.parts() if key.kind == "state"} - tried
-            step = max(steps, key=lambda step: step.version, default=None)
-            # Round 0 marks a step that came from the blob store.
-            if step is None or step == self._uploaded or step.version.round == 0:
+            if (version, name) in self._persisted:
                 return
-            tried.add(step)
-            with contextlib.ExitStack() as holds:
-                sources = await self._hold_everywhere(step, holds)
-                if all(key in sources for key in step.parts()):
-                    await in_thread("upload", self._write, step, sources)
-                    self._uploaded = step
-                    return
+            if node.stored and node.stored[0] == version:
+                uri = node.stored[1]
+            elif not await self._catalog.has(version):
+                with Team(current.peers) as team:
+                    if not (held := await hold_step(team, step, SAVE_PATIENCE if step.has_ranked_parts else None)):
+                        raise CheckpointError(f"Step {version.step} is not complete: call save() on every rank.")
+                    uri = await self._upload(current, team, held)
+            else:
+                uri = self._catalog.folder_of(version)
+            await self._fence()
+            if name is None or not any(other == name and later > version for later, other in self._persisted):
+                await self._catalog.persist(version, name)
+            self._persisted[version, name] = uri
+            logger.info("step %d is kept%s at %s", version.step, f" as {name!r}" if name else "", uri)
+            await self._prune([])
 
-    async def _hold_everywhere(self, step: Step, holds: contextlib.ExitStack) -> _Sources:
-        sources: _Sources = {}
-        peers = self._peers()
-        links = []
-        for peer in peers.others if peers and step.has_ranked_parts else ():
-            with contextlib.suppress(OSError):
-                links.append(link := holds.enter_context(await peer.connect()))
-                await link.send(Hold(step))
-        for key in step.parts():
-            if buffer := holds.enter_context(self._buffers.holding(key)):
-                sources[key] = buffer
-        for link in links:
-            with contextlib.suppress(OSError):
-                sources = dict.fromkeys(await link.await_answer(list[Key]), link) | sources
-        return sources
+    async def _upload_in_passing(self, current: RoundState) -> None:
+        try:
+            if await in_thread("upload", self._may_upload):
+                await self._upload_newest(current)
+            self._is_failing = False
+        except Exception as error:
+            self._warn(error)
 
-    # On a thread.
+    async def _upload_newest(self, current: RoundState, others: Sequence[Step] = ()) -> None:
+        node = self._node
+        async with self._lock:
+            stored = node.stored
+            with Team(current.peers) as team:
+                steps = {*others, *(key.step for key in node.buffers.parts())}
+                held = await hold_newest(node, team, others) if any(map(self._is_news, steps)) else None
+                if held and self._is_news(held.step):
+                    await self._upload(current, team, held)
+                outdated = await store_files(node, self._catalog, team, self._files)
+            if outdated or node.stored != stored:
+                await self._prune(outdated)
 
-    def _write(self, step: Step, sources: _Sources) -> None:
-        with self._writing:
-            if not self._store.has(step):
-                self._store.write(step, partial(self._part, sources), self._pacer())
-                logger.debug("uploaded step %d", step.version.step)
+    async def _upload(self, current: RoundState, team: Team, held: HeldStep) -> str:
+        version, catalog = held.step.version, self._catalog
+        folder = catalog.folder_of(version)
+        owners = held.census.uploaders(held.step)
+        await together(
+            team.ask(
+                member,
+                ExpectUpload(held.step, [k for k, _ in own.sizes if k.kind == "state" or owners.get(k) == member]),
+            )
+            for member, own in held.nodes.items()
+        )
+        if not await catalog.has(version):
+            await self._fence()
+            await catalog.link()
+            manifest = await self._upload_parts(team, held, folder, shares_state=not current.states_differ)
+            await self._fence()
+            await catalog.publish(version, manifest)
+            self._last_size = sum(part.size for part in manifest.parts.values())
+        if self._node.stored is None:
+            logger.info("step %d is stored at %s", version.step, folder)
+        self._note_stored((version, folder))
+        return folder
 
-    def _part(self, sources: _Sources, key: Key) -> Buffer:
-        source = sources[key]
-        if isinstance(source, Link):
-            return asyncio.run_coroutine_threadsafe(_fetch(source, key), self._loop).result()
-        return source
+    async def _upload_parts(self, team: Team, held: HeldStep, folder: str, shares_state: bool) -> Manifest:
+        step, owners = held.step, held.census.uploaders(held.step)
+        sizes = {key: dict(held.nodes[owner].sizes)[key] for key, owner in owners.items()}
+        digest = held.nodes[owners[Key(step, "state")]].state_digest
+        twins = [member for member, own in held.nodes.items() if own.state_digest == digest]
+        shares: dict[int, list[tuple[Key, int]]] = defaultdict(list)
+        for key, size in sizes.items():
+            for index in range(piece_count(size)):
+                is_shared = key.kind == "state" and shares_state
+                shares[twins[index % len(twins)] if is_shared else owners[key]].append((key, index))
+        digests: dict[tuple[Key, int], str] = {}
+        inspections: dict[Key, Inspection] = {}
 
-    def _pacer(self) -> Callable[[int], None]:
-        due = time.monotonic()
+        async def upload_share(member: int) -> None:
+            pieces, due = shares[member], time.monotonic()
+            for batch in (pieces[start : start + IN_FLIGHT] for start in range(0, len(pieces), IN_FLIGHT)):
+                size = sum(min(PIECE_SIZE, sizes[key] - index * PIECE_SIZE) for key, index in batch)
+                due = max(due + size / 2**20 / self._policy.mib_per_second, time.monotonic())
+                digests.update(zip(batch, await team.ask(member, Upload(folder, batch), list[str]), strict=True))
+                await is_set_within(self._hurry, min(due - time.monotonic(), LONGEST_WAIT))
+            for key in (key for key, owner in owners.items() if owner == member):
+                inspections[key] = await team.ask(member, Inspect(key), Inspection)
 
-        def pace(size: int) -> None:
-            nonlocal due
-            due = max(due, time.monotonic() - 0.1) + size / 2**20 / self._policy.mib_per_second
-            self._hurry.wait(min(due - time.monotonic(), LONGEST_WAIT))
-            if self._closed.is_set():
-                raise CheckpointError("the task has ended")
+        await together(map(upload_share, list(shares)))
+        parts = {
+            key.name: StoredPart(size, [digests[key, i] for i in range(piece_count(size))], inspections[key].outline)
+            for key, size in sizes.items()
+        }
+        return Manifest(FORMAT, step.version.step, step.world_size, sum(i.nans for i in inspections.values()), parts)
 
-        return pace
+    async def _prune(self, outdated: Sequence[str]) -> None:
+        try:
+            for uri in outdated:
+                await self._node.blob.remove(uri)
+            if stored := self._node.stored:
+                await self._catalog.prune(stored[0])
+        except CheckpointError as error:
+            if not self._cannot_prune:
+                logger.warning("old checkpoints cannot be removed, and will pile up: %s", error)
+            self._cannot_prune = True
 
+    async def _fence(self) -> None:
+        if self._node.claim:
+            await self._node.claim.renew()
 
-async def _fetch(link: Link, key: Key) -> Buffer:
-    buffer = Buffer().resize(await link.ask(Fetch(key), int))
-    await link.receive_contents(buffer.fd, buffer.size)
-    return buffer
+    def _is_news(self, step: Step) -> bool:
+        return self._node.stored is None or step.version > self._node.stored[0]
+
+    def _note_stored(self, stored: tuple[Version, str] | None) -> None:
+        if stored and (self._node.stored is None or stored > self._node.stored):
+            self._node.stored = stored
+            self._node.report("stored", stored[0].step, stored[1])
+
+    def _warn(self, error: Exception) -> None:
+        if not self._is_failing:
+            logger.warning("cannot upload checkpoints, and will keep trying: %s", error)
+        self._is_failing = True
+
+    @contextlib.contextmanager
+    def _hurrying(self) -> Iterator[None]:
+        self._hurriers += 1
+        self._hurry.set()
+        try:
+            yield
+        finally:
+            self._hurriers -= 1
+            if not self._hurriers:
+                self._hurry.clear()

@@ -10,6 +10,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from ...checkpoint.format.location import BlobLocation
+from ...checkpoint.format.messages import CheckpointError
+from ...checkpoint.server.node import NewsKind
 from ...checkpoint.server.server import ADDRESS_VARIABLE, CheckpointServer
 from ...log import logger
 from ...threads import in_thread, loop_caller, start_task
@@ -22,7 +25,7 @@ from ..rendezvous.backends import open_membership
 from ..rendezvous.clock import Alarm, now
 from ..rendezvous.stores import RoundStore, cut_off_strangers
 from ..spec import Outcome, Sink, Spec
-from ..worker.failures import describe_exception
+from ..worker.failures import SetupError, describe_exception
 from .environment import worker_specs
 from .group import Group
 from .journal import Journal
@@ -30,6 +33,9 @@ from .life_record import LifeRecord
 from .process import Launcher
 
 CHORE_INTERVAL = 5.0
+RELEASE_TIMEOUT = 5.0
+
+Locate = Callable[[], BlobLocation | None]
 
 
 class Agent(contextlib.AsyncExitStack):
@@ -39,13 +45,14 @@ class Agent(contextlib.AsyncExitStack):
         self,
         spec: Spec,
         dump_work: Callable[[], int],
+        locate: Locate,
         sink: Sink,
         launcher: Launcher,
         inbox: asyncio.Queue[io.NodeEvent],
     ) -> None:
         super().__init__()
         self._spec, self._dump_work, self._sink, self._launcher, self._inbox = spec, dump_work, sink, launcher, inbox
-        self._state = NodeState()
+        self._locate, self._state = locate, NodeState()
         self._group: Group | None = None
         self._store: RoundStore | None = None
         self._newest_step = -1
@@ -54,6 +61,7 @@ class Agent(contextlib.AsyncExitStack):
         self.work: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         """The pickled work, once the start method is ready too."""
         self.evicted = asyncio.Event()
+        self.blob: BlobLocation | None = None
 
     async def __aenter__(self) -> Agent:
         spec, on_loop = self._spec, loop_caller()
@@ -65,10 +73,9 @@ class Agent(contextlib.AsyncExitStack):
             self._membership = open_membership(spec.join, self._inbox.put_nowait)
             stack.push_async_callback(self._leave)
             host, is_current = self._membership.bind_host, self._membership.is_current
-            self._checkpoints = CheckpointServer(
-                host, spec.blob, spec.uploads, partial(on_loop, self._saved), is_current
-            )
+            self._checkpoints = CheckpointServer(host, spec.uploads, partial(on_loop, self._note_step), is_current)
             stack.callback(self._checkpoints.close)
+            stack.push_async_callback(self._release_checkpoint_path)
             stack.push_async_callback(self._end_workers)
             stack.callback(start_task("chores", self._do_chores()).cancel)
             self.push_async_exit(stack.pop_all())
@@ -77,7 +84,8 @@ class Agent(contextlib.AsyncExitStack):
     async def run(self) -> Outcome:
         join, membership = self._spec.join, self._membership
         times = join.timeouts.join, join.timeouts.close, join.grace
-        rules = NodeRules(membership.node.id, *times, membership.outage_spares_workers, self._life.defect)
+        traits = membership.outage_spares_workers, self._life.defect, self._spec.keeps_last_step
+        rules = NodeRules(membership.node.id, *times, *traits)
         alarm = Alarm(lambda: self._inbox.put_nowait(io.Tick()))
         event: io.NodeEvent = io.Tick()
         self.callback(alarm.set, None)
@@ -123,6 +131,7 @@ class Agent(contextlib.AsyncExitStack):
             case io.MakeOffer(), _:
                 answer = io.Offered(await self._make_offer())
             case io.StopWorkers(grace), Group() as group:
+                self._checkpoints.let_saves_return()
                 if not await group.stop(grace):
                     self._inbox.put_nowait(io.WorkersStopped(group.failure, stuck=True))
                     logger.warning("a worker is still there after SIGKILL: a driver or a disk may be stuck")
@@ -132,7 +141,8 @@ class Agent(contextlib.AsyncExitStack):
                 stacks = await group.halt()
                 answer = io.WorkersStopped(group.failure, stacks, halted=True)
             case io.HandOver(), _:
-                await asyncio.wrap_future(self._checkpoints.hand_over())
+                if self._spec.join.nodes.max > 1:
+                    await asyncio.wrap_future(self._checkpoints.hand_over())
                 answer = io.HandedOver()
             case io.Flush(), _:
                 await asyncio.wrap_future(self._checkpoints.flush())
@@ -155,7 +165,11 @@ class Agent(contextlib.AsyncExitStack):
     async def _prepare(self) -> Failure | None:
         try:
             with contextlib.ExitStack() as on_failure:
+                await self._use(
+                    self._spec.blob
+                )  # First, since even an attempt that cannot start must link to the last.
                 on_failure.callback(os.close, work := await in_thread("prepare", self._dump_work))
+                await self._use(self._locate())
                 await self._launcher.until_ready()  # A node that offered sooner would keep all the others waiting.
                 self.push(on_failure.pop_all())
         except Exception as error:
@@ -168,6 +182,14 @@ class Agent(contextlib.AsyncExitStack):
         self.work.set_result(work)
         return None
 
+    async def _use(self, blob: BlobLocation | None) -> None:
+        if blob and not self.blob:
+            try:
+                await asyncio.wrap_future(self._checkpoints.use(blob))
+            except CheckpointError as error:
+                raise SetupError(str(error)) from None
+            self.blob = blob
+
     async def _make_offer(self) -> Offer:
         if self._store:
             self._store.close()
@@ -175,10 +197,11 @@ class Agent(contextlib.AsyncExitStack):
         inventory = await asyncio.wrap_future(self._checkpoints.inventory())
         return store.offer(self._spec.nproc, inventory, self._newest_step)
 
-    def _saved(self, step: int) -> None:
-        self._newest_step = max(self._newest_step, step)
-        self._life.saved(step)
-        self._journal.saved(step)
+    def _note_step(self, kind: NewsKind, step: int, uri: str | None) -> None:
+        if kind == "checkpoint":
+            self._newest_step = max(self._newest_step, step)
+            self._life.saved(step)
+        self._journal.note_step(kind, step, uri)
 
     def _start_workers(self, view: View, offer: Offer) -> None:
         node_rank = view.rank_of(offer)
@@ -230,6 +253,12 @@ class Agent(contextlib.AsyncExitStack):
             self._launcher.start_method.revive()
             ports = {self._membership.store_port, self._store and self._state.has_rank_zero and self._store.port}
             await in_thread("strangers", cut_off_strangers, {port for port in ports if port})
+
+    async def _release_checkpoint_path(self) -> None:
+        join, ending = self._spec.join, self._state.exit
+        is_whole_job = join.nodes.max == 1 or join.takes_rank_zero
+        if self._spec.keeps_last_step and (is_whole_job or (ending and ending.kind in ("succeeded", "failed", "over"))):
+            await asyncio.wait([asyncio.wrap_future(self._checkpoints.release())], timeout=RELEASE_TIMEOUT)
 
     async def _end_workers(self) -> None:
         for task in self._tasks:

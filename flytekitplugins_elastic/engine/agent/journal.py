@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from ...checkpoint.server.node import NewsKind
 from ...log import logger
 from ...threads import in_thread, is_set_within, start_task
 from ..protocol.blame import name_ranks
@@ -19,13 +20,14 @@ CHECKPOINT_MARKS = 100
 """About this many saves are recorded each time that the run's age grows by e, however many are made."""
 PUBLISH_DELAY, PUBLISH_INTERVAL = 1.0, 10.0
 RECORD_TIMEOUT = 10.0
+_VERBS = {"checkpoint": "saved", "resumed": "resumed from", "stored": "stored"}
 
 
 class Journal:
     def __init__(self, sink: Sink, speaks_for_the_job: Callable[[], bool], is_current: Callable[[], bool]) -> None:
         self._sink, self._speaks_for_the_job, self._is_current = sink, speaks_for_the_job, is_current
         self._view = View()
-        self._unrecorded_save: Event | None = None
+        self._unrecorded: dict[NewsKind, Event] = {}
         self._began = self._last_recorded_save = time.monotonic()
         self._training_in = ""
         self._stopped_at = 0.0
@@ -63,14 +65,16 @@ class Journal:
             self._training_in = self._view.round_id
             self._record(Event("training", time.time(), f"round {self._view.round} is training", self._view.round))
 
-    def saved(self, step: int) -> None:
-        self._unrecorded_save = Event("checkpoint", time.time(), f"saved step {step}", self._view.round, step=step)
+    def note_step(self, kind: NewsKind, step: int, uri: str | None) -> None:
+        text = f"{_VERBS[kind]} step {step}" + (f" at {uri}" if uri else "")
+        self._unrecorded[kind] = Event(kind, time.time(), text, self._view.round, step=step, uri=uri)
         now = time.monotonic()
-        if now - self._last_recorded_save > max(1, (now - self._began) / CHECKPOINT_MARKS):
+        if kind == "resumed" or now - self._last_recorded_save > max(1, (now - self._began) / CHECKPOINT_MARKS):
             self._record_last_save()
 
     async def settle(self) -> None:
         """Waits until the sink has every event."""
+        self._record_last_save()
         if not await is_set_within(self._is_settled, RECORD_TIMEOUT):
             logger.warning("the last events are left unrecorded, since that takes over %g s", RECORD_TIMEOUT)
 
@@ -100,10 +104,10 @@ class Journal:
                 logger.info("%s", "\n".join(filter(None, details)))
 
     def _record_last_save(self) -> None:
-        if self._unrecorded_save:
-            event, self._unrecorded_save = self._unrecorded_save, None
-            self._last_recorded_save = time.monotonic()
-            self._record(event, logging.DEBUG)
+        for kind in list(self._unrecorded):
+            self._record(self._unrecorded.pop(kind), logging.DEBUG)
+            if kind != "resumed":
+                self._last_recorded_save = time.monotonic()
 
     def _record(self, event: Event, level: int = logging.INFO) -> None:
         logger.log(level, "%s", event.text)

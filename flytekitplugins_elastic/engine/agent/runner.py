@@ -19,7 +19,7 @@ from ..protocol.texts import MAX_MESSAGE, shorten
 from ..spec import Outcome, Sink, Spec
 from ..worker import main as worker
 from ..worker.failures import SetupError
-from .agent import Agent
+from .agent import Agent, Locate
 from .console import Console
 from .local_etcd import local_etcd
 from .process import Launcher
@@ -28,11 +28,11 @@ from .simulated_nodes import simulated_nodes
 from .start_methods import StartMethod, start_method_from
 
 
-def run_node(spec: Spec, dump_work: Callable[[], int], sink: Sink, start_method: StartMethod) -> Outcome:
-    return contextvars.copy_context().run(_run_node, spec, dump_work, sink, start_method)
+def run_node(spec: Spec, dump_work: Callable[[], int], locate: Locate, sink: Sink, method: StartMethod) -> Outcome:
+    return contextvars.copy_context().run(_run_node, spec, dump_work, locate, sink, method)
 
 
-def _run_node(spec: Spec, dump_work: Callable[[], int], sink: Sink, start_method: StartMethod) -> Outcome:
+def _run_node(spec: Spec, dump_work: Callable[[], int], locate: Locate, sink: Sink, method: StartMethod) -> Outcome:
     inbox: asyncio.Queue[NodeEvent] = asyncio.Queue()
     crashes: list[BaseException] = []
 
@@ -46,11 +46,11 @@ def _run_node(spec: Spec, dump_work: Callable[[], int], sink: Sink, start_method
         post(Crashed())
 
     async def serve() -> Outcome:
-        launcher = Launcher(start_method, console)
+        launcher = Launcher(method, console)
         async with contextlib.AsyncExitStack() as stack:
             if spec.starts_etcd:
                 await stack.enter_async_context(local_etcd(spec, launcher))
-            agent = await stack.enter_async_context(Agent(spec, dump_work, sink, launcher, inbox))
+            agent = await stack.enter_async_context(Agent(spec, dump_work, locate, sink, launcher, inbox))
             await stack.enter_async_context(simulated_nodes(spec.simulated, _run_simulated_node, agent, launcher))
             return await agent.run()
 
@@ -75,8 +75,9 @@ def _run_node(spec: Spec, dump_work: Callable[[], int], sink: Sink, start_method
 def _run_simulated_node(spec: Spec) -> None:
     logger.setLevel(logging.WARNING)  # The caller's agent tells the job's story.
     work, *shared_fds = worker.extra_fds
+    method = start_method_from(spec.start_method, shared_fds)
     try:
-        outcome = run_node(spec, partial(os.dup, work), Sink(), start_method_from(spec.start_method, shared_fds))
+        outcome = run_node(spec, partial(os.dup, work), lambda: None, Sink(), method)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # It is ending already.
     if outcome.kind in ("evicted", "left"):

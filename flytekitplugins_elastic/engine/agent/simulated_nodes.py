@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from ...log import logger
@@ -28,9 +29,9 @@ class _SimulatedNode:
         self._process: Process | None = None
         self._is_over = False
 
-    async def run(self, work: asyncio.Future[int]) -> None:
-        spec, launcher = self._spec, self._launcher
-        await asyncio.shield(work)
+    async def run(self, agent: Agent) -> None:
+        work = await asyncio.shield(agent.work)
+        spec, launcher = replace(self._spec, blob=agent.blob), self._launcher
         for start in range(1 + MAX_NODE_RESTARTS):
             await launcher.until_ready()
             if self._is_over:
@@ -39,7 +40,7 @@ class _SimulatedNode:
                 logger.info("%s ended: starting it again, as Kubernetes would", spec.join.name)
                 self._process.close()
                 self._process = None
-            shared = work.result(), *launcher.start_method.shared_fds
+            shared = work, *launcher.start_method.shared_fds
             with open(transport.dump_work(partial(self._main, spec)), "rb") as main:
                 process = ProcessSpec(main.fileno(), spec.env, prefix="", extra_fds=shared)
                 self._process = Process(launcher, process, self._on_event)
@@ -80,7 +81,7 @@ async def simulated_nodes(
         for node in nodes:
             node.send_signal(signal.SIGTERM)
 
-    tasks = [start_task("simulated node", node.run(agent.work)) for node in nodes]
+    tasks = [start_task("simulated node", node.run(agent)) for node in nodes]
     tasks.append(start_task("simulated nodes", pass_sigterm_on()))
     try:
         yield

@@ -12,7 +12,7 @@ from .messages import Failure, Message, Stop
 
 
 class Event(Message, frozen=True):
-    kind: Literal["begin", "waiting", "round", "training", "checkpoint", "stop", "excluded", "end"]
+    kind: Literal["begin", "waiting", "round", "training", "checkpoint", "resumed", "stored", "stop", "excluded", "end"]
     time: float
     text: str
     """For people. Programs read the other fields."""
@@ -21,6 +21,7 @@ class Event(Message, frozen=True):
     failure: Failure | None = None
     stop: Stop | None = None
     step: int | None = None
+    uri: str | None = None
 
     def to_line(self) -> bytes:
         return msgspec.json.encode(self) + b"\n"

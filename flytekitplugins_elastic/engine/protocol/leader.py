@@ -224,7 +224,8 @@ class _Turn:
         broken = [(r.node, r.status.defect) for r in nodes.at_stage(Stage.BROKEN) if r.status.defect]
         is_needed = broken and max(rules.expected_nodes, len(self.reports)) - len(broken) < rules.min_nodes
         may_mend = any(defect.recoverable for _, defect in broken)
-        is_in_the_way = len(self.reports) < rules.min_nodes <= len(self.reports) + len(self.roll_call.unreachable)
+        usable = len(self.reports) - len(broken)
+        is_in_the_way = usable < rules.min_nodes <= usable + len(self.roll_call.unreachable)
         if is_needed and (not may_mend or self._has_lasted("stuck", STUCK_PATIENCE)):
             self._fail(self._blame_defect(*min(broken, key=lambda each: each[1].recoverable)))
         elif is_in_the_way and rules.may_resign and self._has_lasted("in the way", self.rules.silence / 2):

@@ -30,8 +30,11 @@ LOOK_TIMEOUT = 60.0
 """How long a node that gives up waits for the sink's answers."""
 STORE_PAUSES = (1.0, 2.0, 4.0, 8.0)
 """Between the attempts at storing the result."""
-FIRST_REMINDER, SLOW_START, REMINDER_INTERVAL = 2.0, 30.0, 60.0
+FIRST_REMINDER, REMINDER_INTERVAL = 2.0, 60.0
 _PREPARING = "this node is still loading its inputs and libraries"
+_GATHERING = "the job's leader has yet to start a round"
+_PATIENCE = {_PREPARING: 30.0, _GATHERING: 10.0}
+"""Most such waits are over by then, or the leader has said more."""
 _STUCK = "has a worker that SIGKILL does not end: a driver or a disk may be stuck"
 
 
@@ -98,6 +101,8 @@ class _Turn:
                     self._convert(Failure("timeout", state.giving_up, self.now.wall, recoverable=True))
             case io.Evicted():
                 state.is_evicted = True
+            case io.Interrupted() if self.rules.keeps_last_step and state.exit is None:
+                self._leave(io.Exit("interrupted"), flush=True)
             case io.Interrupted():
                 self._abandon(io.Exit("interrupted"))
             case io.Crashed():
@@ -135,7 +140,7 @@ class _Turn:
             if state.preparing is Progress.NOT_BEGUN or is_due:
                 state.preparing = Progress.UNDER_WAY
                 self.actions.append(io.Prepare())
-        elif state.is_offering or state.workers is Workers.STOPPING:
+        elif state.is_offering or state.workers is Workers.STOPPING or state.flushing is Progress.UNDER_WAY:
             return
         elif state.seat is None or state.seat.is_spent(view):
             if state.workers is Workers.RUNNING:
@@ -150,6 +155,7 @@ class _Turn:
             if state.workers is Workers.HALTED:
                 return self._stop_workers(io.StopWorkers(RESTART_GRACE))
             state.seat, state.workers = Seat(state.seat.offer, view.round_id), Workers.RUNNING
+            state.flushing = Progress.NOT_BEGUN  # The job may have been about to end, and have lost its writer.
             self.actions.append(io.StartWorkers(view, state.seat.offer))
             self._post(NodeStatus(Stage.RUNNING, state.seat.offer))
             self._look_out()
@@ -157,7 +163,7 @@ class _Turn:
     def _end(self) -> None:
         state, view = self.state, self.state.view
         self._look_out()
-        if view.cause and state.flushing is Progress.NOT_BEGUN:
+        if (view.cause or self.rules.keeps_last_step) and state.flushing is Progress.NOT_BEGUN:
             state.flushing = Progress.DUE
         if not self._has_wound_down(RESTART_GRACE):
             return
@@ -181,11 +187,13 @@ class _Turn:
         elif not state.giving_up and view.phase is Phase.CLOSED:
             self._leave(io.Exit("over"))
         elif not state.giving_up and not (view.phase.is_ending and view.writer == self.rules.node_id):
-            self._leave(io.Exit("left", why="this node was replaced before it could store the job's result"))
+            self._leave(
+                io.Exit("left", why="this node was replaced before it could store the job's result"), flush=True
+            )
         elif state.store_failures > len(STORE_PAUSES):
             self._leave(io.Exit("left", why=f"cannot store the job's result: {state.store_trouble}"), flush=True)
         elif not state.giving_up and (why := self._hopeless_outage()):
-            self._leave(io.Exit("left", why=why))
+            self._leave(io.Exit("left", why=why), flush=True)
         elif self._may_store():
             state.writing = Writing.STORING
             self.actions.append(io.Store())
@@ -242,7 +250,7 @@ class _Turn:
             state.claiming = Progress.UNDER_WAY
             self.actions.append(io.Claim())
         else:
-            self._leave(io.Exit("left", why=state.giving_up))
+            self._leave(io.Exit("left", why=state.giving_up), flush=True)
 
     def _is_nearly_over(self) -> bool:
         """An evicted node that left now would throw away a result that is stored, or about to be."""
@@ -251,12 +259,12 @@ class _Turn:
         return is_stored and not self.timers.has_lasted("eviction", self.rules.grace)
 
     def _has_handed_over(self) -> bool:
-        """The job goes on meanwhile. It gets a third of the grace period, which leaves time for the workers."""
+        """The job's round goes on meanwhile. It gets as long as the workers get afterwards."""
         state = self.state
         if state.handing_over is Progress.NOT_BEGUN:
             state.handing_over = Progress.UNDER_WAY
             self.actions.append(io.HandOver())
-        return state.handing_over is Progress.DONE or self.timers.has_lasted("handing over", self.rules.grace / 3)
+        return state.handing_over is Progress.DONE or self.timers.has_lasted("handing over", self.rules.grace)
 
     def _leave(self, ending: io.Exit, flush: bool = False) -> None:
         """The others hear first, so that they need not wait out this node's grace period."""
@@ -264,7 +272,7 @@ class _Turn:
         if state.exit is None:
             state.exit = ending
             self.actions.append(io.Leave(is_evicted=ending.kind == "evicted"))
-            if flush and state.flushing is Progress.NOT_BEGUN:
+            if flush and state.flushing is not Progress.UNDER_WAY:
                 state.flushing = Progress.DUE
 
     def _abandon(self, ending: io.Exit) -> None:
@@ -305,7 +313,7 @@ class _Turn:
 
     def _remind(self) -> None:
         why = self._waiting_for()
-        patience = SLOW_START if why == _PREPARING else FIRST_REMINDER  # Most waits are over by then.
+        patience = _PATIENCE.get(why, FIRST_REMINDER)
         topic = "waiting for the job" if self._outage() else f"waiting: {why}"  # An outage's text keeps changing.
         if why and self.timers.has_lasted(topic, patience):
             self.timers.restart(topic, REMINDER_INTERVAL)
@@ -322,6 +330,8 @@ class _Turn:
         if view.phase is Phase.RUNNING and not self._is_working():
             is_spare = state.workers is not Workers.RUNNING
             return "standing by for a place in the job" if is_spare else "other nodes are still working"
+        if view.phase is Phase.GATHERING and not view.notice and state.status.stage is Stage.READY:
+            return _GATHERING
         if view.phase is Phase.STOPPING:
             return "the last round's workers are being stopped"
         if view.phase.is_ending and view.writer != self.rules.node_id:

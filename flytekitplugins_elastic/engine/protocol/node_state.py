@@ -20,6 +20,8 @@ class NodeRules(Message, frozen=True):
     """Whether the store is apart from the job, so that workers can train on without it."""
     defect: Failure | None = None
     """Why this node must not run workers at all."""
+    keeps_last_step: bool = False
+    """Checkpoints outlive the job, so the last one is stored after a success and after Ctrl-C too."""
 
 
 class Progress(Enum):

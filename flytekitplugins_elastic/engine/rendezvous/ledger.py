@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-import tempfile
 from functools import cached_property
 from typing import Any
 
 import msgspec
-from fsspec.implementations.local import LocalFileSystem
 
-from ...checkpoint.format.location import BlobLocation
+from ...checkpoint.format.location import BlobLocation, write_whole
 from ..protocol.election import Entry, Read
 
 
@@ -25,11 +22,12 @@ class Ledger:
     def read(self, request: Read) -> Entry | None:
         if request.proposal is None:
             return self.newest(request.known)
+        path = self._path(request.proposal.index)
         try:
-            self._create(request.proposal)
+            write_whole(self._filesystem, path, msgspec.json.encode(request.proposal), exclusive=True)
         except Exception:
             # Stores differ in how they say that another node was first.
-            if not self._filesystem.exists(self._path(request.proposal.index)):
+            if not self._filesystem.exists(path):
                 raise
         return self.newest(request.proposal)
 
@@ -53,15 +51,3 @@ class Ledger:
             names = (re.search(r"/(\d+)\.json$", path) for path in self._filesystem.ls(self.folder, detail=False))
             return max((int(name[1]) for name in names if name), default=0)
         return 0
-
-    def _create(self, entry: Entry) -> None:
-        path, data = self._path(entry.index), msgspec.json.encode(entry)
-        if not isinstance(self._filesystem, LocalFileSystem):
-            self._filesystem.pipe_file(path, data, mode="create")
-            return
-        # A file could be seen half written. A link appears whole, and fails if its name is taken.
-        os.makedirs(folder := self.folder.removeprefix("file://"), exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=".", buffering=0) as draft:
-            draft.write(data)
-            os.chmod(draft.name, 0o644)
-            os.link(draft.name, path.removeprefix("file://"))

@@ -16,7 +16,10 @@ class Checks:
         self.faults, self.failed_rounds, self.ambushes = [], set(), []
         self.trouble = 0
         """The summed length of the faults that pass."""
-        self._members, self._resumed_at, self._unexplained_since, self._flushed = {}, {}, {}, set()
+        self._members, self._unexplained_since, self._flushed = {}, {}, set()
+        self._has_named_its_outage = set()
+        self.safe = None
+        """The last step that was copied, and the pods that it was copied among."""
         self._stored_at = None
         self.stuck_for_good, self._handing_over, self._probed_at, self._serials = set(), set(), {}, {}
 
@@ -36,6 +39,7 @@ class Checks:
         self._check_waiting(pod, actions)
         for action in actions:
             if isinstance(action, io.StartWorkers | io.MakeOffer):
+                self._flushed.discard(pod)
                 assert not (pod.workers and pod.workers.is_running), "the last round's workers still run"
             elif isinstance(action, io.StopWorkers) and set(self.faults) == {"evict"} and pod.state.exit is None:
                 view = pod.state.view
@@ -53,13 +57,23 @@ class Checks:
                     ambush[1] = -1
                     ambush[2](pod)
 
-    def resumes(self, pod, view, step):
-        """Every rank loads the same step, and none of the round's nodes has a newer one."""
-        if view.round_id not in self._resumed_at:
-            members = [self._job.pods_by_id[member.node.id] for member in view.members]
-            held = [m.memory.newest_step for m in members if m.is_alive and m.state.view.round <= view.round]
-            assert (step or 0) >= max(held), "a round resumes from an old step"
-        assert self._resumed_at.setdefault(view.round_id, step) == step, "ranks resume from different steps"
+    def resumes(self, pods, step):
+        """From memory: no node has a newer state, and a copied step outlives any one node."""
+        if not self._job.has_shards and (held := [key.step.version for pod in pods for key in pod.memory.keys]):
+            assert step.version == max(held), "a round resumes from an old step"
+        if self.safe and len(set(self.safe[1]) - set(pods)) <= 1:
+            assert step and step.version >= self.safe[0].version, "a copied step is lost with one node"
+
+    def handed_over(self, step, others):
+        kept = {key for other in others for key in other.memory.keys}
+        assert kept >= set(step.parts()), "an evicted pod takes a part of the last step with it"
+
+    def uploads(self, uploaders):
+        assert all(key in pod.memory.keys for key, pod in uploaders.items()), "a node is to upload what it lacks"
+
+    def downloads(self, step, shares):
+        shards = sorted(key.rank for share in shares for key in share if key.kind == "shard")
+        assert shards == list(range(step.world_size * self._job.has_shards)), "a shard is read twice, or not at all"
 
     def stores(self, pod, result, began):
         job = self._job
@@ -70,6 +84,7 @@ class Checks:
         if not isinstance(result, Failure):
             states = [worker.state for worker in result.workers.values()]
             assert result.workers[0].pod is pod, "the outputs are not rank 0's"
+            assert pod in self._flushed or not job.is_lasting, "the outputs are stored before the last checkpoint"
             assert states == ["done"] * len(result.view.members), "outputs of a round that did not finish"
         elif result.kind == "timeout" or re.search("bad input|died 3 times|SIGKILL does not end", result.message):
             assert not self._must_go_on() or job.results, f"a job that could go on ended: {result.message}"
@@ -116,15 +131,20 @@ class Checks:
         is_healthy = set(self.faults) == {"cut_off_for_good"} and self._must_go_on()
         assert ending.kind != "left" or not is_healthy or "replaced" in ending.why, "an excluded pod gives up"
         assert ending.kind != "left" or ending.why, "a pod leaves without saying why"
-        if ending.kind == "evicted" and "crash_a_thread" not in self.faults:
-            assert pod in self._flushed, "an evicted pod takes its checkpoint with it"
+        if ending.kind in ("evicted", "left") and "crash_a_thread" not in self.faults:
+            assert pod in self._flushed, "a pod that leaves takes its checkpoint with it"
 
     def _check_waiting(self, pod, actions):
         """A wait begins with a pod's life, and with the end of its workers."""
         now, state = self._job.clock.now, pod.state
         since = self._unexplained_since.setdefault(pod, pod.began)
         assert now - since < LONG_WAIT or "stall" in self.faults, "a long wait says nothing"
-        if any(isinstance(action, io.StopWorkers) for action in actions):
+        # An outage that has been named is still the reason, when the workers stop in the middle of it.
+        if state.outage is None and pod.node.id not in state.view.dropped:
+            self._has_named_its_outage.discard(pod)
+        elif any(isinstance(action, io.SayWaiting) for action in actions):
+            self._has_named_its_outage.add(pod)
+        if any(isinstance(action, io.StopWorkers) for action in actions) and pod not in self._has_named_its_outage:
             self._unexplained_since[pod] = now
         is_said = (
             state.view.notice or state.status.stage is Stage.UNFIT or state.exit or state.flushing.name == "UNDER_WAY"

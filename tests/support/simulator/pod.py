@@ -18,8 +18,8 @@ from flytekitplugins_elastic.engine.protocol.messages import (
 from flytekitplugins_elastic.engine.protocol.node_state import NodeRules, NodeState
 from flytekitplugins_elastic.engine.protocol.timers import Now
 
+from .checkpoints import Memory
 from .leadership import CLOSE_TIMEOUT
-from .workers import Memory
 
 
 class Pod:
@@ -41,7 +41,9 @@ class Pod:
         spares = self.membership.spares_workers
         defect = Failure("exit", "has died 3 times", 0) if job.deaths[self.number] >= 3 else None
         rules = job.leader_rules
-        self._rules = NodeRules(self.node.id, rules.join_timeout, CLOSE_TIMEOUT, rules.grace, spares, defect)
+        self._rules = NodeRules(
+            self.node.id, rules.join_timeout, CLOSE_TIMEOUT, rules.grace, spares, defect, job.is_lasting
+        )
         self.tell(io.Tick())
 
     @property
@@ -149,9 +151,7 @@ class Pod:
                 self.after(chance.uniform(0.1, 5), self.tell, io.Prepared(failure))
             case io.MakeOffer():
                 self._offers += 1
-                offer = Offer(
-                    f"{self.node.id}/{self._offers}", checkpoints=self.memory.inventory(), step=self.memory.newest_step
-                )
+                offer = Offer(f"{self.node.id}/{self._offers}", step=self.memory.newest_step)
                 self.after(job.network.latency(), self.tell, io.Offered(offer))
             case io.StartWorkers(view, offer):
                 self.workers = job.round_of(view).join(self, view.rank_of(offer))
@@ -160,7 +160,7 @@ class Pod:
             case io.HaltWorkers():
                 self.workers.halt()
             case io.HandOver():
-                self.after(chance.choice((0.001, 0.001, 1, 60)), self.tell, io.HandedOver())
+                self.after(chance.choice((0.001, 0.001, 1, 60)), self._hand_over)
             case io.Flush():
                 self.after(chance.uniform(0, 3), self._flush)
             case io.Convert(failure):
@@ -190,9 +190,14 @@ class Pod:
     def _reaches_sink(self):
         return self.job.network.connects(self.number, "sink")
 
+    def _hand_over(self):
+        if self.workers:
+            self.workers.round.checkpoints.hand_over(self)
+        self.tell(io.HandedOver())
+
     def _flush(self):
-        if self._reaches_sink() and not self.job.is_sink_full:
-            self.job.blob_step = max(self.job.blob_step, self.memory.newest_step)
+        if self.workers and self._reaches_sink() and not self.job.is_sink_full:
+            self.workers.round.checkpoints.flush(self)
         self.tell(io.Flushed())
 
     def _claim(self):

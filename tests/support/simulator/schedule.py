@@ -2,6 +2,7 @@
 
 import random
 
+from flytekitplugins_elastic.checkpoint.server import placement
 from flytekitplugins_elastic.engine.protocol import election, leader, node
 from flytekitplugins_elastic.engine.protocol import node_io as io
 
@@ -10,10 +11,10 @@ from .job import Job
 HORIZON = 8000
 
 
-def simulate(seed, verbose=False, node=node, leader=leader, election=election):
+def simulate(seed, verbose=False, node=node, leader=leader, election=election, placement=placement):
     """Raises an `AssertionError` if a promise is broken."""
     try:
-        job = Job(chance := random.Random(seed), node, leader, election, verbose)
+        job = Job(chance := random.Random(seed), node, leader, election, placement, verbose)
         for number in range(job.replicas):
             job.schedule_pod(number, chance.choice((0, 0, 1, 40)) * chance.random())
         kinds = chance.sample(FAULTS, chance.choice((1, 2, 3, len(FAULTS))))

@@ -1,44 +1,22 @@
 """A training job: one worker on each node, a collective and a save in each step."""
 
-from flytekitplugins_elastic.checkpoint.format.messages import Holding, Inventory, Step, Version
-from flytekitplugins_elastic.checkpoint.server.peers import Peer, Peers
 from flytekitplugins_elastic.engine.protocol import node_io as io
 from flytekitplugins_elastic.engine.protocol.leader import KILL_TIMEOUT
 from flytekitplugins_elastic.engine.protocol.messages import Failure, Stack
 
+from .checkpoints import Checkpoints
+
 STEP_SECONDS, HANG_TIMEOUT = 4, 20
-
-
-class Memory:
-    """A node's checkpoint server: the last two steps."""
-
-    def __init__(self):
-        self.steps = []
-
-    @property
-    def newest_step(self):
-        return max((step.version.step for step in self.steps), default=0)
-
-    def save(self, step):
-        self.steps = [*self.steps[-1:], step]
-
-    def inventory(self):
-        return Inventory(0, "", [Holding(step, {"state": [0]}) for step in self.steps], "")
 
 
 class Round:
     def __init__(self, job, view):
         self.job, self.view, self.workers = job, view, {}
-        self.step, self.is_open, self._is_stepping = None, True, False
+        self.checkpoints = Checkpoints(job, view)
+        self.step, self.is_open, self._is_stepping = self.checkpoints.open(), True, False
         job.network.observe(self)
 
     def join(self, pod, rank):
-        view = self.view
-        peers = Peers(view.serial, rank, [Peer("", 1, member.offer.checkpoints) for member in view.members])
-        resume = peers.newest_complete()
-        self.job.checks.resumes(pod, view, resume and resume.step.version.step)
-        if self.step is None:
-            self.step = resume.step.version.step if resume else self.job.blob_step
         self.workers[rank] = Worker(self, pod, rank)
         self.job.clock.after(0.1, self.review)
         if trouble := self.job.lasting_trouble.get(pod.number):
@@ -89,8 +67,7 @@ class Worker:
 
     def save(self, step):
         if self.is_running:
-            view = self.round.view
-            self.pod.memory.save(Step(Version(step, view.serial), len(view.members), ("state",)))
+            self.round.checkpoints.save(self.rank, step)
 
     def finish(self):
         if self.state == "finishing" and not self._is_told_to_stop:

@@ -1,0 +1,214 @@
+"""`load(into=)`: puts a saved state into the tensors and objects of a live one."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..format import classes
+from ..format.builder import Builder, Path, attribute_path, item_path, path_text, sharded_of, tag_of
+from ..format.modules import bare_name, unwrap
+from ..format.tree import MAPPINGS, SEQUENCES
+
+_TENSOR_TAGS = ("tensor", "sparse", "dtensor")
+
+
+class Filler(Builder):
+    """Its tensors are views of the server's memory, so whatever it keeps of them is a copy.
+
+    Call `fill`, then load the pieces of `dtensors`, then call `finish`.
+    """
+
+    def __init__(self, views: Sequence[torch.Tensor], joins_shards: bool) -> None:
+        super().__init__(views)
+        self.dtensors: dict[int, torch.Tensor] = {}
+        self.homeless: list[Path] = []
+        """Saved tensors that `into` had no place for."""
+        self.unfilled: list[Path] = []
+        """Tensors and objects of `into` that the checkpoint has nothing for."""
+        self._joins_shards = joins_shards
+        self._copies: dict[int, torch.Tensor] = {}
+        self._filled_from: dict[tuple[Any, ...], int] = {}
+        self._loads: list[tuple[Callable[[Any], object], Any, Path]] = []
+        self._is_in_object = False
+        """What an object is handed must be the saved state alone, and may differ in shape from the one that it has."""
+
+    def fill(self, node: Any, own: Any, path: Path) -> Any:
+        tag = tag_of(node)
+        if classes.is_stateful(own):
+            return self._fill_object(node, own, path)
+        if tag in _TENSOR_TAGS and isinstance(own, torch.Tensor) and not nn.parameter.is_lazy(own):
+            return self._fill_tensor(node, own, path)
+        if tag in MAPPINGS and isinstance(own, Mapping):
+            return self._fill_mapping(node, own, path)
+        if tag in SEQUENCES and isinstance(own, list | tuple | deque):
+            return self._fill_sequence(node, own, path)
+        if tag == "instance" and type(own).__qualname__ == node[1].partition(":")[2]:
+            return self._fill_instance(node, own, path)
+        if tag == "instance" and tag_of(node[2]) in MAPPINGS and isinstance(own, Mapping):
+            return self._fill_mapping(node[2], own, path)
+        if not isinstance(own, torch.Tensor):
+            self._note_unfilled(own, path)
+        return self.build(node, path)
+
+    def finish(self) -> None:
+        for load_state_dict, state, path in self._loads:
+            try:
+                load_state_dict(state)
+            except Exception as error:
+                raise ValueError(f"{path_text(path)} does not take the state that was saved: {error}") from error
+
+    def data(self, index: int) -> torch.Tensor:
+        view = self.tensors[index]
+        if id(view) not in self._copies:  # Tied tensors have one view.
+            self._copies[id(view)] = view.clone()
+        return self._copies[id(view)]
+
+    def tensor(self, node: list[Any], path: Path) -> torch.Tensor:
+        if not self._is_in_object:
+            self.homeless.append(path)
+        if node[0] != "dtensor":
+            built: torch.Tensor = super().tensor(node, path)
+            return built
+        if not self._joins_shards:
+            raise ValueError(
+                f"{path_text(path)} was saved as a DTensor, and `into` has no tensor there: "
+                "use checkpoint.load(into=state), with the model and the optimizer themselves in the state."
+            )
+        saved = sharded_of(node)
+        return self.dtensors.setdefault(saved.index, torch.empty(saved.shape, dtype=saved.dtype, device="cpu"))
+
+    def _fill_tensor(self, node: list[Any], own: torch.Tensor, path: Path) -> torch.Tensor:
+        tag = tag_of(node)
+        saved = self.tensors[node[0]] if tag == "tensor" else Builder.tensor(self, node, path)
+        may_change = tag != "dtensor" and self._is_in_object and type(own) in (torch.Tensor, nn.Parameter)
+        if may_change and (saved.shape, saved.dtype) != (own.shape, own.dtype):
+            return self.tensor(node, path).to(own.device)
+        if saved.shape != own.shape:
+            shapes = f"shape {tuple(saved.shape)}, and `into` has {tuple(own.shape)}"
+            raise ValueError(f"{path_text(path)} was saved with {shapes}.")
+        if own.is_meta:
+            raise ValueError(f"{path_text(path)} is on the meta device, which holds no values: call to_empty() first.")
+        if tag == "dtensor":
+            return self.dtensors.setdefault(saved.index, own)
+        if hasattr(own, "to_local"):
+            from .sharded import own_piece
+
+            own.to_local().copy_(own_piece(saved, own))
+            return own
+        if own.layout is not saved.layout or (tag == "tensor" and self._is_taken(own, saved)):
+            return self.tensor(node, path).to(own.device)
+        return own.copy_(saved) if own.layout in (torch.strided, torch.sparse_coo) else saved.to(own.device)
+
+    def _is_taken(self, own: torch.Tensor, saved: torch.Tensor) -> bool:
+        """`into` may have one tensor in two places that were saved apart, as a start value often is."""
+        place = own.device, own.data_ptr(), own.shape, own.stride()
+        return own.numel() > 0 and self._filled_from.setdefault(place, id(saved)) != id(saved)
+
+    def _fill_mapping(self, node: list[Any], own: Mapping[Any, Any], path: Path) -> Any:
+        saved = dict(zip(self.keys(node[1], path), node[2], strict=True))
+        items = {key: self.fill(item, own.get(key), item_path(path, key)) for key, item in saved.items()}
+        for key in own.keys() - saved.keys():
+            self._note_unfilled(own[key], item_path(path, key))
+        if self._is_in_object or not isinstance(own, MutableMapping):
+            return self.mapping(node, items, path)
+        for key, item in items.items():
+            own[key] = item
+        return own
+
+    def _fill_sequence(self, node: list[Any], own: Any, path: Path) -> Any:
+        if len(own) != len(node[1]):
+            self._note_unfilled([item for item in own if classes.is_stateful(item)], path)
+        twins = own if len(own) == len(node[1]) else [None] * len(node[1])
+        items = [self.fill(*pair, item_path(path, i)) for i, pair in enumerate(zip(node[1], twins, strict=True))]
+        if self._is_in_object or isinstance(own, tuple) or len(items) > (getattr(own, "maxlen", None) or len(items)):
+            return self.sequence(node, items)
+        own.clear()
+        own.extend(items)
+        return own
+
+    def _fill_instance(self, node: list[Any], own: Any, path: Path) -> Any:
+        twins, contents = classes.attributes_of(own), None
+        if node[2] is not None:
+            contents = self.fill(node[2], own, path)
+        saved = zip(node[3], node[4], strict=True)
+        attributes = {name: self.fill(item, twins.get(name), attribute_path(path, name)) for name, item in saved}
+        for name in twins.keys() - attributes.keys():
+            self._note_unfilled(twins[name], attribute_path(path, name))
+        if self._is_in_object or isinstance(own, str | tuple):
+            return self.instance(node, contents, attributes, path)
+        classes.set_attributes(own, attributes)
+        return own
+
+    def _fill_object(self, node: Any, own: Any, path: Path) -> Any:
+        was_in_object, self._is_in_object = self._is_in_object, True
+        target = unwrap(own) if isinstance(own, nn.Module) else own
+        if isinstance(target, nn.Module) and tag_of(node) in MAPPINGS:
+            state = self._module_state(node, target.state_dict(), path)
+        elif isinstance(target, torch.optim.Optimizer) and tag_of(node) in MAPPINGS:
+            state = self.fill(node, self._optimizer_places(node, target, path), path)
+        else:  # A loader's state_dict starts its workers, so it is called only to see where tensors go.
+            state = self.fill(node, target.state_dict() if _has_tensors(node) else None, path)
+        self._is_in_object = was_in_object
+        self._loads.append((target.load_state_dict, state, path))
+        return own
+
+    def _module_state(self, node: list[Any], places: dict[str, Any], path: Path) -> Any:
+        names, saved = {bare_name(key): key for key in places}, [bare_name(key) for key in self.keys(node[1], path)]
+        if not names.keys() & saved:  # It was saved as the state_dict of a DDP wrapper.
+            saved = [name.removeprefix("module.") for name in saved]
+        keys = [names.get(name, name) for name in saved]
+        state = self._fill_mapping([node[0], keys, *node[2:]], places, path)
+        if keys != node[1] and hasattr(places, "_metadata") and hasattr(state, "_metadata"):
+            state._metadata = places._metadata
+        return state
+
+    def _optimizer_places(self, node: list[Any], optimizer: torch.optim.Optimizer, path: Path) -> dict[str, Any]:
+        """A new optimizer has no state yet. What was saved in the shape of its parameter is sharded as that is."""
+        places = optimizer.state_dict()
+        numbers = (number for group in places["param_groups"] for number in group["params"])
+        parameters = dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=True))
+        states = {number: dict(state) for number, state in places["state"].items()}
+        for number, state in self._items(self._items(node, path).get("state"), path).items():
+            for name, item in self._items(state, path).items() if number in parameters else ():
+                if tag_of(item) in ("tensor", "dtensor") and name not in states.setdefault(number, {}):
+                    saved = sharded_of(item) if item[0] == "dtensor" else self.tensors[item[0]]
+                    if saved.shape == parameters[number].shape and name != "step":
+                        states[number][name] = torch.empty_like(parameters[number], dtype=saved.dtype)
+        return places | {"state": states}
+
+    def _items(self, node: Any, path: Path) -> dict[Any, Any]:
+        return dict(zip(self.keys(node[1], path), node[2], strict=True)) if tag_of(node) in MAPPINGS else {}
+
+    def _note_unfilled(self, own: Any, path: Path) -> None:
+        if not self._is_in_object and _is_live(own):
+            self.unfilled.append(path)
+
+
+def only_keys(node: Any, wanted: Container[Any]) -> Any:
+    """The part of a saved dict whose keys are wanted."""
+    if tag_of(node) not in MAPPINGS:
+        return node
+    pairs = [(key, item) for key, item in zip(node[1], node[2], strict=True) if type(key) is list or key in wanted]
+    if not pairs:
+        raise ValueError(f"The checkpoint has none of the keys that are asked for. Its own are {node[1][:10]}.")
+    return [node[0], [key for key, _ in pairs], [item for _, item in pairs], node[3]]
+
+
+def _has_tensors(node: Any) -> bool:
+    tag = tag_of(node)
+    if tag == "instance":
+        return any(map(_has_tensors, [node[2], *node[4]]))
+    return tag in _TENSOR_TAGS or any(
+        map(_has_tensors, node[2] if tag in MAPPINGS else node[1] if tag in SEQUENCES else ())
+    )
+
+
+def _is_live(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple) and not classes.is_stateful(value):
+        return any(map(_is_live, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, torch.Tensor) or classes.is_stateful(value)

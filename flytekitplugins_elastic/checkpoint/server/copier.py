@@ -1,0 +1,157 @@
+"""Gives what only one node holds a second copy: in the background, and at once when the node is evicted.
+
+The first node drives one copy at a time, always of its newest step. Every node sends its parts to its successor
+(`Copy`), shows that it still has them (`Hold`), and only then lets go of the step before (`Copied`).
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+from ...log import logger
+from ..format.messages import CheckpointError, Key, Step
+from .holds import hold_newest
+from .link import Link
+from .node import NodeCheckpoints, RoundState
+from .peer_messages import AwaitOwnParts, Copied, Copy, Held, Hold, Keep, PullFiles
+from .peers import SHORT_TIMEOUT, Team
+from .placement import Census
+
+RETRY_PAUSE = 0.25
+QUIET_TROUBLE = 3.0
+"""A lost node ends its round sooner than this, and is reported as that."""
+SAVE_PATIENCE = 30.0
+
+
+async def copy_steps(node: NodeCheckpoints, current: RoundState) -> None:
+    """On the first node."""
+    copied: Step | None = None
+
+    def has_news() -> bool:
+        return current.complete not in (None, copied) and bool(current.complete and current.complete.has_ranked_parts)
+
+    async def copy_while_there_is_news() -> None:
+        nonlocal copied
+        await node.changes.until(has_news)
+        with Team(current.peers, SHORT_TIMEOUT) as team:
+            streak.begin()
+            await team.ask_all(AwaitOwnParts())  # Workers are waiting for those, which need the same links.
+            while await node.changes.until(has_news) and (step := current.complete):
+                streak.begin()
+                await team.ask_all(Copy(step))
+                nodes = await team.ask_all(Hold(step), Held)
+                census = Census(current.peers.placement, {member: dict(held.sizes) for member, held in nodes.items()})
+                if not census.is_complete(step, copies=2):
+                    raise CheckpointError("later saves took the step's place before it was copied")
+                await team.ask_all(Copied(step))
+                copied = step
+                streak.end()
+
+    streak = _Streak("shards and per_rank")
+    await streak.keep_trying(copy_while_there_is_news)
+
+
+async def copy_files(node: NodeCheckpoints, current: RoundState) -> None:
+    """One pull at a time, which takes all that is new by then."""
+
+    async def copy_while_there_is_news() -> None:
+        while await node.changes.until(lambda: current.has_new_files or streak.is_on):
+            current.has_new_files = False
+            streak.begin()
+            await current.peers.ask(current.peers.successors[0], PullFiles(node.token), timeout=SHORT_TIMEOUT)
+            streak.end()
+
+    streak = _Streak("elastic-agent:// files")
+    await streak.keep_trying(copy_while_there_is_news)
+
+
+async def send_own_parts(node: NodeCheckpoints, current: RoundState, step: Step, link: Link) -> None:
+    node.buffers.copying = step
+    if not await node.changes.until(lambda: current.has_reached(step), SAVE_PATIENCE):
+        raise CheckpointError(f"node {current.peers.own} has not saved step {step.version.step} on all its ranks")
+    await _send(node, step.ranked_parts(current.peers.own_ranks), link)
+
+
+async def keep_part(node: NodeCheckpoints, request: Keep, link: Link) -> None:
+    current, key = node.round, request.key
+    if current and current.opening and not current.has_own_parts:  # It may be on its way already.
+        await link.keep_waiting(node.changes.until(lambda: current.has_own_parts or current.is_over))
+    await node.await_room(key, request.size, is_own := key.kind == "state")
+    if node.is_leaving:
+        raise CheckpointError("a node is leaving")
+    if node.buffers.find(key):
+        return await link.answer(False)
+    with node.buffers.writing(key, request.size, is_own) as buffer:
+        await link.answer(True)
+        await link.receive_contents(buffer.fd, request.size)
+    await link.answer()
+
+
+async def hand_over(node: NodeCheckpoints, current: RoundState) -> bool:
+    """Tells whether the node may go without an upload: what it holds is safe, or the whole job is going."""
+    peers = current.peers
+    try:
+        with Team(peers, SHORT_TIMEOUT) as team:
+            while True:
+                complete, held = current.complete, await hold_newest(node, team)
+                staying = [
+                    n for n in peers.successors if not held or (n in held.nodes and not held.nodes[n].is_leaving)
+                ]
+                if not staying:
+                    return held is not None and len(held.nodes) > 1
+                if held:
+                    lost = held.census.lost_with(set(held.nodes) - set(staying), held.step)
+                    async with peers.link(staying[0], SHORT_TIMEOUT) as link:
+                        await _send(node, filter(node.buffers.find, lost), link)
+                # A step that was under way can end meanwhile. No further one can, since saves are held back.
+                if current.complete == complete or not (current.complete and current.complete.has_ranked_parts):
+                    break
+            if node.files.digest():
+                await team.ask(staying[0], PullFiles(node.token))
+    except CheckpointError as error:
+        logger.warning("cannot hand this node's checkpoints over to another: %s", error)
+        return False
+    return True
+
+
+async def _send(node: NodeCheckpoints, keys: Iterable[Key], link: Link) -> None:
+    for key in keys:
+        if not (buffer := node.buffers.find(key)):
+            raise CheckpointError("later saves took the step's place before it was copied")
+        size = buffer.size
+        if await link.ask(Keep(key, size), bool):
+            await link.send_contents(buffer.fd, size, lambda: buffer.key == key)  # noqa: B023
+            await link.await_answer()
+
+
+class _Streak:
+    """Of copies that fail. It gets one warning, and one line when it is over."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._since: float | None = None
+        self._has_warned = False
+
+    @property
+    def is_on(self) -> bool:
+        return self._since is not None
+
+    def begin(self) -> None:
+        self._since = self._since or time.monotonic()
+
+    def end(self) -> None:
+        if self._has_warned:
+            logger.info("%s are being copied again", self._what)
+        self._since, self._has_warned = None, False
+
+    async def keep_trying(self, copy: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await copy()
+            except CheckpointError as error:
+                if self._since and time.monotonic() - self._since > QUIET_TROUBLE and not self._has_warned:
+                    logger.warning("cannot copy %s to a second node, and will keep trying: %s", self._what, error)
+                    self._has_warned = True
+            await asyncio.sleep(RETRY_PAUSE)

@@ -1,0 +1,75 @@
+"""Keeps one step from being written over on all nodes at once, while training moves on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import xxhash
+
+from ..format import layout
+from ..format.messages import Key, Step
+from .node import NodeCheckpoints
+from .peer_messages import Held, Hold
+from .peers import Team
+from .placement import Census
+
+ATTEMPTS = 6
+PATIENCE, REPLICA_PATIENCE = 5.0, 0.5
+"""How long a node that is behind is waited for. A step that any node has all of can do without it."""
+
+
+@dataclass(frozen=True)
+class HeldStep:
+    step: Step
+    nodes: dict[int, Held]
+    census: Census
+
+
+async def hold_parts(node: NodeCheckpoints, request: Hold, holds: contextlib.ExitStack) -> Held:
+    step, current, pool = request.step, node.round, node.buffers
+    holds.close()
+
+    def hold() -> dict[Key, int]:
+        buffers = (holds.enter_context(pool.holding(key)) for key in pool.parts() if key.step == step)
+        return {buffer.key: buffer.size for buffer in buffers if buffer and buffer.key}
+
+    def is_settled() -> bool:
+        assert current is not None
+        keys = current.peers.placement.own_parts(current.peers.own, step)
+        return current.has_reached(step) or not node.connected_workers or all(map(pool.find, keys))
+
+    sizes = hold()
+    if current and step.version.round == node.epoch and not is_settled():
+        await node.changes.until(is_settled, request.patience)
+        sizes = hold()
+    state = pool.find(Key(step, "state"))
+    digest = xxhash.xxh3_64_hexdigest(layout.read_header(state.fd).encode()) if state else ""
+    return Held(list(sizes.items()), digest, node.is_leaving)
+
+
+async def hold_step(team: Team, step: Step, patience: float | None = None) -> HeldStep | None:
+    """None unless the nodes that can be reached have all of it."""
+    if patience is None:
+        patience = PATIENCE if step.has_ranked_parts else REPLICA_PATIENCE
+    nodes: dict[int, Held] = await team.ask_the_living(Hold(step, patience), Held)
+    census = Census(team.peers.placement, {member: dict(held.sizes) for member, held in nodes.items()})
+    return HeldStep(step, nodes, census) if census.is_complete(step) else None
+
+
+async def hold_newest(node: NodeCheckpoints, team: Team, others: Iterable[Step] = ()) -> HeldStep | None:
+    """Of the steps that this node has a part of, and `others`."""
+    tried: set[Step] = set()
+    for _ in range(ATTEMPTS):
+        keys = node.buffers.parts()
+        if not (steps := {*others, *(key.step for key in keys)} - tried):
+            break
+        tried.add(step := max(steps, key=lambda step: step.version))
+        with contextlib.ExitStack() as holds:
+            for key in keys:  # At once: a fast worker would write over it before this node has heard its own request.
+                if key.step == step:
+                    holds.enter_context(node.buffers.holding(key))
+            if held := await hold_step(team, step):
+                return held
+    return None

@@ -1,0 +1,120 @@
+"""How a round begins: the first node takes stock of all tiers and picks the step, and every node adopts its choice."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ...log import logger
+from ...threads import together
+from ..format.manifest import CorruptError
+from ..format.messages import FileInfo, Key, Resume, Step, Version
+from .blob import patiently
+from .catalog import Catalog, StoredStep, read_manifest, step_folders
+from .node import NodeCheckpoints, RoundState
+from .peer_messages import Download, Opening, Stock, Survey, holdings_of, keys_in
+from .peers import Team
+from .placement import Census
+from .stored_files import read_index
+
+
+def take_stock(node: NodeCheckpoints, current: RoundState) -> Stock:
+    node.buffers.is_frozen = current.opening is None
+    is_current, holdings = node.current_at == current.serial, holdings_of(node.buffers.parts())
+    return Stock(holdings, is_current, node.epoch, node.base, node.maybe_stored, node.files.digest())
+
+
+async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
+    placement = current.peers.placement
+    with Team(current.peers) as team:
+        stocks: dict[int, Stock] = await team.ask_all(Survey(current.serial), Stock)
+        parts = {member: keys_in(stock.holdings) for member, stock in stocks.items()}
+        census = Census(placement, parts)
+        step = census.newest_complete()
+        maybe_stored = max((stock.maybe_stored for stock in stocks.values() if stock.maybe_stored), default=None)
+        search = _Search(team, step.version if step else None)
+        knows_all = any(stock.is_current for stock in stocks.values())
+        if node.catalog and not (step and knows_all and step.version >= (maybe_stored or step.version)):
+            await search.run(node.catalog, has_parts=bool(census.steps))
+    has_per_rank = True
+    if found := search.found:
+        step, maybe_stored = found.step, found.step.version
+        parts = {member: placement.downloads(member, step) for member in stocks}
+    elif step is None and (step := census.newest_complete(need_per_rank=False)):
+        logger.warning("resuming from step %d without per_rank, part of which is lost", step.version.step)
+        has_per_rank = False
+    elif step is None and census.steps:
+        logger.warning("no step is complete in memory or in the blob store, so load() gives None")
+    copied = census.newest_complete(copies=2)
+    last_epoch = max(search.last_epoch, *(stock.epoch for stock in stocks.values()))
+    return Opening(
+        # Serials set two sides of a partition apart, but begin again with each attempt.
+        epoch=max(last_epoch + 1, current.serial + max(stock.base for stock in stocks.values())),
+        resume=Resume(step, has_per_rank and step.world_size == placement.world_size) if step else None,
+        holdings=[holdings_of(key for key in keys if key.step == step) for keys in parts.values()],
+        copied=copied if copied and not found and copied.world_size == placement.world_size else None,
+        folder=found.folder if found else None,
+        maybe_stored=maybe_stored if found or not search.has_run else search.after,
+        file_holders={stock.files_digest: member for member, stock in stocks.items() if stock.files_digest},
+        stored_files=search.files,
+    )
+
+
+def adopt(node: NodeCheckpoints, current: RoundState, opening: Opening) -> None:
+    pool, placement = node.buffers, current.peers.placement
+    step = opening.resume.step if opening.resume else None
+    kept = [each for each in (step, opening.copied) if each]
+    pool.discard({key.step for key in pool.parts()} - set(kept))
+    pool.sweep(placement.kept_ranks(current.peers.own), placement.world_size, kept)
+    pool.complete, pool.copying, pool.copied, pool.is_frozen = step, None, opening.copied or step, False
+    node.epoch, node.base, node.current_at = opening.epoch, opening.epoch - current.serial, current.serial
+    node.maybe_stored = opening.maybe_stored
+    node.files.adopt(opening.stored_files)
+    current.opening = opening
+    if step:
+        where = f"the blob store, at {opening.folder}" if opening.folder else "memory"
+        logger.info("resuming from step %d in %s", step.version.step, where)
+        node.report("resumed", step.version.step, opening.folder)
+    if step and opening.folder:
+        node.stored = step.version, opening.folder
+
+
+async def download(node: NodeCheckpoints, current: RoundState, step: Step, folder: str) -> str | None:
+    """Gives what is wrong with the node's share of the step."""
+
+    async def read(key: Key) -> None:
+        if not node.buffers.find(key):
+            node.buffers.adopt(key, await node.pieces.download_part(folder, manifest, key))
+
+    try:
+        manifest = await patiently(partial(read_manifest, node.blob, folder))
+        await together(map(read, current.peers.placement.downloads(current.peers.own, step)))
+    except CorruptError as error:
+        return str(error)
+    return None
+
+
+class _Search:
+    """For a stored step that is newer than memory's. The nodes have read it, whole, before it counts."""
+
+    def __init__(self, team: Team, after: Version | None) -> None:
+        self._team, self.after = team, after
+        self.has_run, self.last_epoch = False, 0
+        self.found: StoredStep | None = None
+        self.files: dict[str, FileInfo] = {}
+
+    async def run(self, catalog: Catalog, has_parts: bool) -> None:
+        self.has_run = True
+        attempts = await patiently(catalog.attempts)
+        self.files = await patiently(partial(read_index, catalog.blob, attempts))
+        epochs = [version.round for _, version in step_folders(attempts)] + [f.stamp[0] for f in self.files.values()]
+        self.last_epoch = max(epochs, default=0)
+        for stored in await patiently(partial(catalog.steps, attempts, self.after, warn=True)):
+            if self.after and stored.step.version <= self.after:
+                break
+            faults = await self._team.ask_all(Download(stored.step, stored.folder), str | None)
+            if not (fault := next(filter(None, faults.values()), None)):
+                self.found = stored
+                return
+            logger.warning("skipping the checkpoint %s: %s", stored.folder, fault)
+        if not (has_parts or self.files):
+            catalog.warn_if_cut_off(attempts)

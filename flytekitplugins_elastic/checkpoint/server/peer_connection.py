@@ -1,0 +1,163 @@
+"""A server's side of a peer's connection. What is entered on it is held until the connection ends."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from ...threads import in_thread, together
+from ..format import layout
+from ..format import messages as m
+from ..format.manifest import NO_OUTLINE
+from ..format.nans import count_nans
+from . import copier, opening
+from . import peer_messages as p
+from .buffers import Buffer
+from .holds import hold_parts
+from .link import Link
+from .peers import SHORT_TIMEOUT
+from .service import Round, Service
+from .stored_files import upload_file
+from .uploader import Uploader
+
+
+class PeerConnection(contextlib.AsyncExitStack):
+    def __init__(self, service: Service, link: Link) -> None:
+        super().__init__()
+        self._service, self._node, self._link = service, service.node, link
+        self.callback(self._node.changes.announce)  # A save may be waiting for what was held.
+        self._holds = self.enter_context(contextlib.ExitStack())
+        self._successor: Link | None = None
+        self._first_round = service.round
+
+    async def __aenter__(self) -> Callable[[Any], Awaitable[None]]:  # type: ignore[override]
+        return self.handle
+
+    async def handle(self, request: p.PeerRequest) -> None:
+        node, link = self._node, self._link
+        match request:
+            case p.Fetch(key):
+                with self._held(key) as buffer:
+                    await link.answer(buffer.size)
+                    await link.send_contents(buffer.fd, buffer.size)
+            case p.FetchFile(path):
+                info, contents = node.files.get(path)
+                await link.answer(info)
+                if contents:
+                    await link.send_contents(contents.fd, contents.size)
+            case p.Keep():
+                await copier.keep_part(node, request, link)
+            case p.Copied(step):
+                self._holds.close()
+                node.note_copied(self._round.state, step)
+                node.changes.announce()
+                await link.answer()
+            case _:
+                await link.answer(await link.keep_waiting(self._answer(request)))
+
+    async def _answer(self, request: p.PeerRequest) -> object:
+        node = self._node
+        match request:
+            case p.AskOpening(serial):
+                return await (await self._service.await_round(serial)).decide()
+            case p.Survey(serial):
+                self._first_round = surveyed = await self._service.await_round(serial)
+                surveyed.begin_opening()
+                return opening.take_stock(node, surveyed.state)
+            case p.Download(step, folder):
+                return await opening.download(node, self._round.state, step, folder)
+            case m.Outline(key) | m.Preview(key):
+                with self._held(key) as buffer:
+                    return (layout.read_outline if isinstance(request, m.Outline) else layout.read_header)(buffer.fd)
+            case m.FindStep():
+                return await (await self._round.open()).find(request)
+            case m.Compare():
+                return await self._round.comparer.compare(request)
+            case p.Discard(step):
+                self._discard(step)
+            case p.AwaitOwnParts():
+                state = self._round.state
+                await node.changes.until(lambda: state.has_own_parts or state.is_over)
+            case p.Copy(step):
+                await self._copy(step)
+            case p.Hold():
+                return await hold_parts(node, request, self._holds)
+            case m.ListFiles(prefix):
+                return node.files.listing(prefix)
+            case p.PullFiles(token):
+                await self._pull_files(token)
+            case _:
+                return await self._upload(request)
+        return None
+
+    async def _upload(self, request: p.PeerRequest) -> object:
+        node = self._node
+        if node.round is None or node.catalog is None or self._service.uploader is None:
+            raise m.CheckpointError("This task has no blob store for checkpoints: set Elastic(checkpoint_path=).")
+        uploader: Uploader = self._service.uploader
+        match request:
+            case p.ExpectUpload(step, keys):
+                node.expect_upload(step.version)
+                self._holds.close()
+                for key in keys:
+                    self._holds.enter_context(self._held(key))
+                node.changes.announce()
+            case p.Upload(folder, pieces):
+                return await together(self._upload_piece(folder, *piece) for piece in pieces)
+            case p.Inspect(key):
+                with self._held(key) as buffer:
+                    outline = msgspec.json.encode(layout.read_outline(buffer.fd)) if key.kind == "shard" else None
+                    nans = await in_thread("inspect", count_nans, buffer.fd)
+                return p.Inspection(nans, msgspec.Raw(outline) if outline else NO_OUTLINE)
+            case p.UploadFile(path):
+                return await upload_file(node, node.catalog, path)
+            case p.Flush(steps):
+                await uploader.store_newest(node.round, steps)
+                return node.stored
+            case m.Persist(step, name):
+                return await uploader.persist(node.round, step, name)
+        return None
+
+    async def _upload_piece(self, folder: str, key: m.Key, index: int) -> str:
+        with self._held(key) as buffer:
+            return await self._node.pieces.upload(f"{folder}/{key.name}", buffer, index)
+
+    async def _copy(self, step: m.Step) -> None:
+        state = self._round.state
+        successor = state.peers.successors[0]
+        if self._node.is_leaving:
+            raise m.CheckpointError("a node is leaving")
+        with state.peers.naming(successor):
+            self._successor = self._successor or self.enter_context(await state.peers.connect(successor, SHORT_TIMEOUT))
+            await copier.send_own_parts(self._node, state, step, self._successor)
+
+    async def _pull_files(self, token: str) -> None:
+        peers = self._node.round.peers if self._node.round else None
+        sender = (
+            next((i for i, peer in enumerate(peers.nodes) if peer.inventory.token == token), None) if peers else None
+        )
+        if peers is None or sender is None or self._node.is_leaving:
+            raise m.CheckpointError("the next node is leaving, or is in another round")
+        async with peers.link(sender, SHORT_TIMEOUT) as link:
+            await self._node.files.pull(link)
+
+    def _discard(self, step: m.Step) -> None:
+        self._round.state.refused.add(step)
+        self._node.buffers.discard([step])
+
+    @property
+    def _round(self) -> Round:
+        """For requests that must not reach into a later round."""
+        if self._first_round is None or self._first_round.state.is_over:
+            raise m.CheckpointError("The round is over.")
+        return self._first_round
+
+    @contextlib.contextmanager
+    def _held(self, key: m.Key) -> Iterator[Buffer]:
+        with self._node.buffers.holding(key) as buffer:
+            if buffer is None:
+                raise m.CheckpointError("it has been written over")
+            yield buffer

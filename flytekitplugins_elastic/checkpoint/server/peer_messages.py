@@ -1,0 +1,202 @@
+"""What the checkpoint servers of a job ask of each other."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec import Raw, Struct
+
+from ..format.messages import (
+    Compare,
+    FileInfo,
+    FindStep,
+    Key,
+    Kind,
+    ListFiles,
+    Outline,
+    Persist,
+    Preview,
+    Request,
+    Resume,
+    Step,
+    Version,
+)
+
+
+class Inventory(Struct, frozen=True, array_like=True):
+    """A server's entry in the membership view, which is how only members learn its token."""
+
+    port: int
+    token: str
+    is_in_use: bool
+
+
+class Holding(Struct, frozen=True, array_like=True):
+    step: Step
+    ranks: dict[Kind, list[int]]
+
+
+def holdings_of(keys: Iterable[Key]) -> list[Holding]:
+    steps: dict[Step, dict[Kind, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for key in keys:
+        steps[key.step][key.kind].append(key.rank)
+    return [Holding(step, dict(ranks)) for step, ranks in steps.items()]
+
+
+def keys_in(holdings: Iterable[Holding]) -> list[Key]:
+    return [Key(each.step, kind, rank) for each in holdings for kind, ranks in each.ranks.items() for rank in ranks]
+
+
+# A round's opening.
+
+
+class AskOpening(Request, frozen=True):
+    serial: int
+
+
+class Survey(Request, frozen=True):
+    """Gives a `Stock`, and keeps all that it lists until the round has opened."""
+
+    serial: int
+
+
+class Stock(Struct, frozen=True):
+    holdings: list[Holding]
+    is_current: bool
+    """The node has missed no round, so it knows of whatever has been stored."""
+    epoch: int
+    base: int
+    """The last epoch, less the serial of its round."""
+    maybe_stored: Version | None
+    files_digest: str
+
+
+class Download(Request, frozen=True):
+    """Reads the node's share of a stored step. Gives what is wrong with it, if anything."""
+
+    step: Step
+    folder: str
+
+
+class Opening(Struct, frozen=True):
+    epoch: int
+    """The `round` of the versions that this round saves."""
+    resume: Resume | None
+    holdings: list[list[Holding]]
+    """Each node's parts of that step."""
+    copied: Step | None
+    """An earlier step that could outlive one more node."""
+    folder: str | None
+    """Where the step was read from, if not from memory."""
+    maybe_stored: Version | None
+    file_holders: dict[str, int]
+    """A node for each digest."""
+    stored_files: dict[str, FileInfo]
+
+
+class Fetch(Request, frozen=True):
+    key: Key
+
+
+# Copies.
+
+
+class AwaitOwnParts(Request, frozen=True):
+    """Is answered once the node has what its workers resume from."""
+
+
+class Copy(Request, frozen=True):
+    """Sends the node's own parts of a step to its successor."""
+
+    step: Step
+
+
+class Keep(Request, frozen=True):
+    """Tells whether the part is wanted. If so, its bytes follow."""
+
+    key: Key
+    size: int
+
+
+class Hold(Request, frozen=True):
+    """Gives `Held`, and keeps those parts until the next hold or the connection's end."""
+
+    step: Step
+    patience: float = 0
+    """How long the node's workers get to finish saving it."""
+
+
+class Held(Struct, frozen=True):
+    sizes: list[tuple[Key, int]]
+    state_digest: str
+    """Of the state's header. Nodes that agree on it can share the state's upload."""
+    is_leaving: bool
+
+
+class Copied(Request, frozen=True):
+    """Two nodes have each part of this step, so older ones are no longer needed."""
+
+    step: Step
+
+
+class Discard(Request, frozen=True):
+    step: Step
+
+
+# Uploads.
+
+
+class ExpectUpload(Request, frozen=True):
+    """The node lets go of the step's other parts, whose buffers the next copies need."""
+
+    step: Step
+    keys: list[Key]
+
+
+class Upload(Request, frozen=True):
+    """Gives the hash of each piece."""
+
+    folder: str
+    pieces: list[tuple[Key, int]]
+
+
+class Inspect(Request, frozen=True):
+    key: Key
+
+
+class Inspection(Struct, frozen=True):
+    nans: int
+    outline: Raw
+
+
+class Flush(Request, frozen=True):
+    """Gives the newest version that is stored by then."""
+
+    steps: list[Step]
+    """Those that the asking node has parts of."""
+
+
+# Files.
+
+
+class FetchFile(Request, frozen=True):
+    path: str
+
+
+class PullFiles(Request, frozen=True):
+    token: str
+    """Of the server that has news."""
+
+
+class UploadFile(Request, frozen=True):
+    """Gives the file's entry for the index."""
+
+    path: str
+
+
+OpeningRequest = AskOpening | Survey | Download
+PartRequest = Fetch | Outline | Preview | AwaitOwnParts | Copy | Keep | Hold | Copied | Discard
+UploadRequest = ExpectUpload | Upload | Inspect | Flush | Persist
+PeerFileRequest = ListFiles | FetchFile | PullFiles | UploadFile
+PeerRequest = OpeningRequest | PartRequest | UploadRequest | PeerFileRequest | Compare | FindStep

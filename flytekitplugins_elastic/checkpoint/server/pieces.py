@@ -1,0 +1,102 @@
+"""Moves a part or a file between memory and the blob store, in pieces that are checked one by one."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import xxhash
+
+from ...system import OwnOffset
+from ...threads import in_thread, together
+from ..format import layout
+from ..format.format_1 import read_torch_file
+from ..format.location import write_whole
+from ..format.manifest import PIECE_SIZE, CorruptError, FirstManifest, Manifest, TorchFile, piece_count, piece_uri
+from ..format.messages import Key
+from .blob import TRANSFER_TIMEOUT, BlobStore, patiently
+from .buffers import Buffer
+
+IN_FLIGHT = 4
+"""Pieces at a time on each node. Each passes through the agent's own memory."""
+
+
+class Pieces:
+    def __init__(self, blob: BlobStore) -> None:
+        self._blob, self._uploads, self._downloads = blob, asyncio.Semaphore(IN_FLIGHT), asyncio.Semaphore(IN_FLIGHT)
+
+    async def upload(self, prefix: str, buffer: Buffer, index: int) -> str:
+        """Gives the piece's hash."""
+
+        def upload(filesystem: Any) -> str:
+            data = os.pread(buffer.fd, min(PIECE_SIZE, buffer.size - index * PIECE_SIZE), index * PIECE_SIZE)
+            write_whole(filesystem, piece_uri(prefix, index, digest := _hash(data)), data)
+            return digest
+
+        async with self._uploads:
+            return await self._blob.call("write", prefix, upload, TRANSFER_TIMEOUT)
+
+    async def download(self, prefix: str, size: int, digests: Sequence[str]) -> Buffer:
+        if len(digests) != piece_count(size):
+            raise CorruptError(f"{_name(prefix)} is listed with the wrong number of pieces")
+        buffer = Buffer().resize(size)
+
+        def read(index: int, filesystem: Any) -> None:
+            try:
+                data = filesystem.cat_file(piece_uri(prefix, index, digests[index]))
+            except FileNotFoundError:
+                raise CorruptError(f"piece {index} of {_name(prefix)} is missing") from None
+            if _hash(data) != digests[index] or len(data) != min(PIECE_SIZE, size - index * PIECE_SIZE):
+                raise CorruptError(f"piece {index} of {_name(prefix)} does not match its checksum")
+            os.pwrite(buffer.fd, data, index * PIECE_SIZE)
+
+        async def download(index: int) -> None:
+            async with self._downloads:
+                await patiently(lambda: self._blob.call("read", prefix, partial(read, index), TRANSFER_TIMEOUT))
+
+        await together(map(download, range(len(digests))))
+        return buffer
+
+    async def download_part(self, folder: str, manifest: Manifest | FirstManifest, key: Key) -> Buffer:
+        if (part := manifest.parts.get(key.name)) is None:
+            raise CorruptError(f"its manifest does not list {key.name}")
+        if not isinstance(part, TorchFile):
+            return await self.download(f"{folder}/{key.name}", part.size, part.pieces)
+        uri, timeout = f"{folder}/{key.name}.pt", TRANSFER_TIMEOUT * piece_count(part.size)
+        async with self._downloads:
+            file = await patiently(lambda: self._blob.call("read", uri, partial(_read_whole, uri, part), timeout))
+            return await in_thread("convert", _convert, file)
+
+
+def _read_whole(uri: str, expected: TorchFile, filesystem: Any) -> Buffer:
+    buffer, digest = Buffer(), xxhash.xxh3_128()
+    try:
+        with filesystem.open(uri, "rb") as file, OwnOffset(buffer.fd) as copy:
+            while chunk := file.read(PIECE_SIZE):
+                digest.update(chunk)
+                copy.write(chunk)
+    except FileNotFoundError:
+        raise CorruptError(f"{_name(uri)} is missing") from None
+    if digest.hexdigest() != expected.xxh3_128:
+        raise CorruptError(f"{_name(uri)} does not match its checksum")
+    return buffer
+
+
+def _convert(file: Buffer) -> Buffer:
+    try:
+        packed = read_torch_file(file.fd)
+    except Exception as error:
+        raise CorruptError(f"torch cannot read a part of it: {error}") from None
+    layout.Target((buffer := Buffer().resize(packed.size)).fd).write(packed)
+    return buffer
+
+
+def _hash(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def _name(uri: str) -> str:
+    return uri.rpartition("/")[2]

@@ -1,0 +1,116 @@
+"""A server's side of a worker's connection. What is entered on it is held until the connection ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ..format import messages as m
+from .link import Link
+from .restore import Restore
+from .service import Service
+from .stored_files import open_file
+
+SIBLING_TIMEOUT = 600.0
+
+
+class WorkerConnection(contextlib.AsyncExitStack):
+    def __init__(self, service: Service, link: Link) -> None:
+        super().__init__()
+        assert service.round is not None, "workers start after their round"
+        self._node, self._link, self._round, self._state = service.node, link, service.round, service.round.state
+        self._writes, self._loan = self.enter_context(contextlib.ExitStack()), contextlib.AsyncExitStack()
+        self.push_async_exit(self._loan)
+        self._count_workers(1)
+        self.callback(self._count_workers, -1)
+
+    async def __aenter__(self) -> Callable[[Any], Awaitable[None]]:  # type: ignore[override]
+        return self.handle
+
+    async def handle(self, request: m.WorkerRequest) -> None:
+        link, peers = self._link, self._state.peers
+        await self._loan.aclose()
+        if self._state.is_over:
+            raise m.CheckpointError("The round is over.")
+        restore = self._round.restore or await link.keep_waiting(self._round.open())
+        match request:
+            case m.Reserve(key, size):
+                await self._reserve(key, size)
+            case m.Commit():
+                await self._commit(request, restore)
+            case m.Greet():
+                await link.answer(self._node.epoch)
+            case m.Release():
+                await link.answer()
+            case m.Compare() | m.Persist():
+                await link.answer(await link.keep_waiting(peers.ask(0, request, Any)))
+            case m.PutFile() | m.DeleteFile() | m.OpenFile() | m.ListFiles():
+                await self._handle_file(request)
+            case _:
+                await self._load(request, restore)
+
+    async def _reserve(self, key: m.Key, size: int) -> None:
+        pool = self._node.buffers
+        await self._node.await_room(key, size, is_own=True)
+        buffer = self._writes.enter_context(pool.writing(key, size, allocate=True))
+        await self._link.answer(m.Reserved(buffer.id, pool.living()), [buffer.fd])
+
+    async def _commit(self, request: m.Commit, restore: Restore) -> None:
+        node, step, rank = self._node, request.step, request.rank
+        for kind, contents in request.small_parts.items():
+            buffer = self._writes.enter_context(node.buffers.writing(step.key(kind, rank), len(contents)))
+            os.pwrite(buffer.fd, contents, 0)
+        self._writes.close()
+        node.note_saved(self._state, step, rank)
+        restore.end_visits()
+        if step.has_ranked_parts:
+            if node.holds_saves_back:
+                await self._link.keep_waiting(node.changes.until(lambda: not node.holds_saves_back))
+            await self._link.answer()
+
+    async def _load(self, request: m.LoadRequest, restore: Restore) -> None:
+        link, state = self._link, self._state
+        if isinstance(request, m.FindResume | m.FindStep) and request.saved:
+            await link.keep_waiting(self._await_siblings(request.saved))
+        match request:
+            case m.FindResume(saved):
+                await link.answer(restore.in_memory(saved))
+            case m.FindStep():
+                await link.answer(await link.keep_waiting(state.peers.ask(0, request, m.Resume)))
+            case m.ListSteps(saved, source):
+                await link.answer(await link.keep_waiting(restore.steps(saved, source)))
+            case m.Borrow(key, folder):
+                buffer = await link.keep_waiting(self._loan.enter_async_context(restore.part(key, folder)))
+                await link.answer(fds=[buffer.fd])
+            case m.Outline(key, folder):
+                await link.answer(await link.keep_waiting(restore.outline(key, folder)))
+            case m.Preview(key):
+                await link.answer(await restore.preview(key))
+
+    async def _await_siblings(self, step: m.Step) -> None:
+        if not await self._node.changes.until(lambda: self._state.has_reached(step), SIBLING_TIMEOUT):
+            raise m.CheckpointError(f"Not every rank has saved step {step.version.step}: call save() on all.")
+
+    async def _handle_file(self, request: m.FileRequest) -> None:
+        node, state, link = self._node, self._state, self._link
+        if not state.has_files:
+            await link.keep_waiting(node.changes.until(lambda: state.has_files))
+        match request:
+            case m.PutFile(path) | m.DeleteFile(path):
+                if isinstance(request, m.PutFile) and not link.fds:
+                    raise m.CheckpointError("The agent has no descriptor left: raise `ulimit -n`.")
+                node.files.put(path, link.fds.pop() if link.fds else None, node.epoch)
+                state.has_new_files = True
+                node.changes.announce()
+                await link.answer()
+            case m.OpenFile(path):
+                contents = await link.keep_waiting(open_file(node, path))
+                await link.answer(fds=[contents.fd] if contents else [])
+            case m.ListFiles(prefix):
+                await link.answer(node.files.listing(prefix))
+
+    def _count_workers(self, change: int) -> None:
+        self._node.connected_workers += change
+        self._node.changes.announce()

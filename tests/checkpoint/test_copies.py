@@ -1,0 +1,191 @@
+"""What only one node holds outlives that node. A large `per_rank` takes the same path as a shard."""
+
+import contextlib
+
+import pytest
+from checkpoint_servers import (
+    Cluster,
+    checkpoint_memory,
+    frozen,
+    in_folder,
+    loaded_per_rank,
+    loaded_steps,
+    save,
+    together,
+    wait_until_copied,
+)
+from servers import wait_for
+
+from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
+from flytekitplugins_elastic.checkpoint.server.buffers import CHEAP_PART
+
+LARGE = 2 * CHEAP_PART
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+def assert_resumes(ranks, step):
+    assert loaded_steps(ranks) == [step] * len(ranks)
+    assert loaded_per_rank(ranks) == [f"{step} of rank {rank}" for rank in range(len(ranks))]
+
+
+@contextlib.contextmanager
+def without_background_copies(first):
+    """As if the network were too slow for any."""
+    copies = wait_for(lambda: first.node.round._tasks.get("copies"), "the round's opening")
+    first._loop.call(copies.cancel)
+    wait_for(copies.done, "the end of the copies")
+    yield
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_a_killed_node_costs_no_copied_step_and_no_visit_to_the_blob_store(tmp_path, lost):
+    visits, folder = [], in_folder(tmp_path)
+
+    class Watched:
+        def __getattr__(self, name):
+            visits.append(name)
+            return getattr(folder.filesystem(""), name)
+
+    with Cluster(BlobLocation(lambda _: Watched(), folder.folder)) as cluster:
+        ranks = cluster.start_round(*(nodes := cluster.new_nodes(3)))
+        save(ranks, 5, per_rank=20 << 20)
+        wait_until_copied(nodes, 5)
+        wait_for(lambda: "pipe_file" in visits, "the link to the attempt before")
+        nodes.pop(lost).close()
+        visits.clear()
+        assert_resumes(cluster.start_round(*nodes, cluster.new_node()), 5)
+        assert "cat_file" not in visits
+
+
+def test_a_resumed_step_is_copied_again_so_that_nodes_can_die_in_turn(cluster):
+    nodes = cluster.new_nodes(3)
+    save(cluster.start_round(*nodes), 5, per_rank=LARGE)
+    for _ in range(4):
+        wait_until_copied(nodes, 5)
+        nodes.pop(0).close()
+        nodes.append(cluster.new_node())
+        assert_resumes(cluster.start_round(*nodes), 5)
+
+
+def test_a_worker_failure_resumes_from_the_last_step_and_a_kill_from_the_copied_one(cluster):
+    ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+    save(ranks, 1, per_rank=LARGE)
+    wait_until_copied(nodes, 1)
+    with without_background_copies(nodes[0]):
+        for step in range(2, 9):
+            save(ranks, step, per_rank=LARGE)
+    nodes[1].close()
+    assert_resumes(ranks := cluster.start_round(nodes[0], new := cluster.new_node()), 1)
+    with without_background_copies(nodes[0]):
+        for step in range(2, 9):
+            save(ranks, step, per_rank=LARGE)
+        save(ranks[:1], 9, per_rank=LARGE)
+    assert_resumes(cluster.start_round(nodes[0], new), 8)
+
+
+@pytest.mark.parametrize("leaving", [[0], [2], [0, 1], [1, 0], [2, 0]])
+def test_evicted_nodes_hand_the_last_step_over(cluster, leaving):
+    ranks = cluster.start_round(*(nodes := cluster.new_nodes(3)))
+    with without_background_copies(nodes[0]):
+        save(ranks, 7, per_rank=LARGE)
+    for index in leaving:
+        nodes[index].hand_over().result()
+    for index in leaving:
+        nodes[index].close()
+        nodes[index] = cluster.new_node()
+    assert_resumes(cluster.start_round(*nodes), 7)
+
+
+def test_an_evicted_node_holds_its_saves_back_so_that_the_job_cannot_outrun_it(cluster):
+    ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+    save(ranks, 1, per_rank=True)
+    nodes[1].hand_over().result()
+    order = []
+
+    def release():
+        wait_for(lambda: nodes[1].node.round.complete.version.step == 2, "the commit")
+        order.append("released")
+        nodes[1].let_saves_return()
+
+    together(lambda act: act(), [lambda: (save(ranks, 2, per_rank=True), order.append("saved")), release])
+    assert order == ["released", "saved"]
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_job_whose_nodes_are_all_evicted_stores_its_last_step(tmp_path, caplog, order):
+    with Cluster(in_folder(tmp_path)) as cluster:
+        ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+        with without_background_copies(nodes[0]):
+            save(ranks, 7, per_rank=LARGE)
+        for index in order:
+            nodes[index].hand_over().result()
+        cluster.end_workers()
+        for index in order:
+            nodes[index].flush().result()
+            nodes[index].close()
+        assert f"the newest stored step is 7, at {tmp_path}/step-" in caplog.text
+        assert_resumes(cluster.start_round(*cluster.new_nodes(2)), 7)
+
+
+def test_the_only_holder_uploads_before_it_leaves(tmp_path):
+    with Cluster(in_folder(tmp_path)) as cluster:
+        save(cluster.start_round(holder := cluster.new_node()), 3)
+        holder.hand_over().result()
+        holder.close()
+        assert loaded_steps(cluster.start_round(cluster.new_node())) == [3]
+
+
+def test_a_holder_uploads_though_an_earlier_node_has_moved_on_without_its_step(tmp_path):
+    with Cluster(in_folder(tmp_path)) as cluster:
+        ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+        for step in (1, 2):
+            save(ranks, step)
+        save(ranks[1:], 3)
+        cluster.start_round(nodes[0])
+        nodes[1].flush().result()
+    with Cluster(in_folder(tmp_path)) as cluster:
+        assert cluster.start_round(cluster.new_node())[0].steps() == [2, 3]
+
+
+def test_a_peer_that_stalls_gets_a_warning_and_then_its_copy(cluster, caplog):
+    ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+    for step in (1, 2):
+        save(ranks, step, per_rank=LARGE)
+    wait_until_copied(nodes, 2)
+    save(ranks[1:], 3, per_rank=LARGE)
+    with frozen(nodes[1]):
+        save(ranks[:1], 3, per_rank=LARGE)
+        wait_for(lambda: "cannot copy shards and per_rank to a second node" in caplog.text, "the warning")
+    wait_until_copied(nodes, 3)
+    wait_for(lambda: "are being copied again" in caplog.text, "the end of the trouble")
+    assert caplog.text.count("cannot copy") == 1
+
+
+def test_a_node_holds_at_most_five_times_its_share(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLYTE_ELASTIC_UPLOAD_INTERVAL", "0.01")
+    monkeypatch.setenv("FLYTE_ELASTIC_UPLOAD_MIB_PER_SECOND", "50")
+    before, share, peak = checkpoint_memory(), 8 << 20, 0
+    with Cluster(in_folder(tmp_path)) as cluster:
+        ranks = cluster.start_round(*cluster.new_nodes(2))
+        for step in range(60):
+            save(ranks, step, per_rank=share)
+            peak = max(peak, checkpoint_memory() - before)
+    assert 3 < peak / 2 / share < 5.1
+
+
+def test_commits_that_are_queued_when_a_round_ends_are_counted_and_later_ones_are_not(cluster):
+    (rank,) = cluster.start_round(node := cluster.new_node())
+    with frozen(node):
+        for step in range(50):
+            rank.save({"step": step}, step)
+        offered = node.inventory()
+    offered.result()
+    for step in range(50, 55):
+        with contextlib.suppress(OSError, RuntimeError):
+            rank.save({"step": step}, step)
+    assert loaded_steps(cluster.start_round(node)) == [49]
