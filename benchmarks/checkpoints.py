@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import itertools
+import logging
 import mmap
 import multiprocessing
 import socket
@@ -47,6 +49,7 @@ class Node:
         self._process = multiprocessing.get_context("fork").Process(target=serve, args=(theirs,), daemon=True)
         self._process.start()
         self._address = self._orders.recv()
+        self.rounds = itertools.count(2)
 
     def call(self, method: str, *arguments: object):
         self._orders.send((method, arguments))
@@ -104,7 +107,8 @@ def raw_socket(sender: Node, size: int) -> float:
 def from_peer(holder: Node, size: int) -> float:
     with contextlib.closing(Node()) as empty:
         offers = empty.offer(), holder.offer()
-        return timed(lambda: empty.enter(2, *offers).load(None), 2 * size)
+        holder.call("begin_round", number := next(holder.rounds), 1, offers)
+        return timed(lambda: empty.enter(number, *offers).load(None), 2 * size)
 
 
 def async_save(state: dict) -> float:
@@ -155,6 +159,7 @@ def measure(size: int, count: int, device: str, repeats: int) -> None:
 
 def main(repeats: int) -> None:
     warnings.simplefilter("ignore")
+    logging.getLogger("flytekitplugins_elastic").setLevel(logging.WARNING)
     torch.set_num_threads(1)  # As in a worker that shares its node.
     for size in (1024 * MIB, 100 * MIB):
         for count in (8, 2000):

@@ -24,7 +24,7 @@ from programs import marked_processes  # noqa: E402
 from servers import Minio, wait_for  # noqa: E402
 from testbed import Job  # noqa: E402
 
-FIRST_RELEASE, MEGABITS = "211a14d", 500
+FIRST_RELEASE, MEGABITS, SAVES = "211a14d", 500, 24
 ONE_SHARE = 8 * SHARE / (MEGABITS * 1e6)
 """Seconds, at the link's full speed."""
 
@@ -51,7 +51,17 @@ class Run:
         (self._folder / f"save-{step}").touch()
         return self.events("saved", step=step)
 
-    def memory(self) -> int:
+    def outrun_the_network(self, first: int) -> tuple[float, float]:
+        """Gives a save's time over a copy's, and the most memory of any pod over its share."""
+        saves, peak = [], 0
+        for step in range(first, first + SAVES):
+            saves += self.save(step)
+            peak = max(peak, self._memory())
+            time.sleep(0.5)
+        save, copy = (statistics.median(each[name] for each in saves) for name in ("save", "copy"))
+        return save / copy, peak / SHARE
+
+    def _memory(self) -> int:
         """The most that any pod has in checkpoint buffers."""
         sizes: list[dict[int, int]] = []
         for pod in self.job.pods.values():
@@ -110,19 +120,15 @@ def measure(side: str) -> dict[str, float]:
             while not is_stored():
                 time.sleep(0.2)
             results = {"upload": time.time() - saved}
-            if side == "ours":  # Saves outrun both the copies and the uploads.
-                saves, peak = [], 0
-                for step in range(1, 25):
-                    saves += run.save(step)
-                    peak = max(peak, run.memory())
-                    time.sleep(0.5)
-                results |= {name: statistics.median(save[name] for save in saves) for name in ("save", "copy")}
-                results["memory"] = peak / SHARE
+            if side == "ours":  # Uploads follow each other without a pause here.
+                results["save in an upload"], results["memory"] = run.outrun_the_network(first=1)
         with attempt(2, NODES + (side == "ours")) as run:
             results["resume"] = run.when("loaded") - run.when("loading")
             if side == "ours":
                 run.job.pods[NODES].wait_for_line("standing by")
-                step = run.events("loaded")[0]["step"]
+                step = run.events("loaded")[0]["step"] + SAVES
+                results["save"], memory = run.outrun_the_network(first=step - SAVES + 1)
+                results["memory"] = max(memory, results["memory"])
                 for name, victim in (("restart", worker_of(run, 1)), ("pod", run.job.pods[1])):
                     run.save(step := step + 1)
                     time.sleep(3 * ONE_SHARE)  # The copy under way ends, and then this step's.
@@ -142,6 +148,6 @@ def main(repeats: int) -> None:
     print(
         f"a killed pod, to the loaded step: {ours['pod']:.2f} s = {ours['pod'] / least:.2f}x the sum of one share "
         f"over the link ({ONE_SHARE:.2f} s) and a restart ({ours['restart']:.2f} s)\n"
-        f"save    {ours['save']:.3f} s = {ours['save'] / ours['copy']:.2f}x a copy ({ours['copy']:.3f} s)\n"
+        f"save    {ours['save']:.2f}x a copy into reused memory, and {ours['save in an upload']:.2f}x in an upload\n"
         f"memory  {ours['memory']:.2f}x a node's share"
     )

@@ -14,6 +14,10 @@ from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 
+_extents: dict[tuple[Any, ...], tuple[list[int], list[int]]] = {}
+"""torch takes longer to work one out than to copy the piece."""
+
+
 class Shards(Protocol):
     def outline(self, rank: int) -> Any:
         """As `pieces`, with a shape for each tensor."""
@@ -45,8 +49,12 @@ def _extent(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
     """The offsets and shape of this rank's piece."""
     if not isinstance(tensor, DTensor):
         return [0] * tensor.dim(), list(tensor.shape)
-    (chunk,) = tensor.__create_chunk_list__()  # What torch.distributed.checkpoint itself asks a DTensor.
-    return list(chunk.offsets), list(chunk.sizes)
+    mesh = tensor.device_mesh
+    key = mesh.shape, tuple(mesh.get_coordinate() or ()), tensor.placements, tensor.shape
+    if key not in _extents:
+        (chunk,) = tensor.__create_chunk_list__()  # What torch.distributed.checkpoint itself asks a DTensor.
+        _extents[key] = list(chunk.offsets), list(chunk.sizes)
+    return _extents[key]
 
 
 def _saved_extent(piece: dict[str, Any]) -> tuple[list[int], list[int]]:

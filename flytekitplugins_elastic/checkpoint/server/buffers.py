@@ -39,7 +39,7 @@ class Buffer:
 
     def __init__(self, fd: int | None = None) -> None:
         self.id, self.fd = next(_ids), memory_file("checkpoint") if fd is None else fd
-        self.size = 0
+        self.size, self.is_allocated = 0, False
         self.key: Key | None = None
         """None while it is being written, and after a write that was cut short."""
         self.holders = 0
@@ -49,15 +49,20 @@ class Buffer:
     def step(self) -> Step | None:
         return self.key.step if self.key else None
 
-    def resize(self, size: int, allocate: bool = False) -> Buffer:
+    def resize(self, size: int) -> Buffer:
         capacity, wanted = os.fstat(self.fd).st_size, -(-size // _GRANULE) * _GRANULE
         if wanted > capacity:
             require_memory(wanted - capacity)
             os.ftruncate(self.fd, wanted)
-            if allocate and hasattr(os, "posix_fallocate"):  # So that the next rank's check counts it.
-                os.posix_fallocate(self.fd, 0, wanted)
+            self.is_allocated = False
         self.size = size
         return self
+
+    def allocate(self) -> None:
+        """Takes the pages now, so that the next check of free memory counts them. It can take seconds."""
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self.fd, 0, self.size)
+        self.is_allocated = True
 
 
 class BufferPool:
@@ -72,10 +77,10 @@ class BufferPool:
         """The node's parts have been counted for a round that has yet to choose among them."""
 
     @contextlib.contextmanager
-    def writing(self, key: Key, size: int, is_own: bool = True, allocate: bool = False) -> Iterator[Buffer]:
+    def writing(self, key: Key, size: int, is_own: bool = True) -> Iterator[Buffer]:
         """The part exists once the block has ended without an error."""
         slot = self._slot(key)
-        buffer = self._choose(slot, size, is_own, allocate)
+        buffer = self._choose(slot, size, is_own)
         if buffer not in slot:
             slot.append(buffer)
         buffer.key, buffer.holders = None, 1
@@ -133,18 +138,18 @@ class BufferPool:
     def _slot(self, key: Key) -> list[Buffer]:
         return self._slots[_slot_name(key)]
 
-    def _choose(self, slot: list[Buffer], size: int, is_own: bool, allocate: bool) -> Buffer:
+    def _choose(self, slot: list[Buffer], size: int, is_own: bool) -> Buffer:
         writable = self._writable(slot)
         newest = max((b.key.step for b in slot if b.key), key=lambda step: step.version, default=None)
         wanted = (newest, self.complete, self.copying) if is_own else ()
         if spare := [buffer for buffer in writable if not buffer.key or buffer.step not in wanted]:
-            return min(spare, key=_age).resize(size, allocate)
+            return min(spare, key=_age).resize(size)
         if not writable:
-            return Buffer().resize(size, allocate)
+            return Buffer().resize(size)
         if size <= CHEAP_PART or not self._is_full(slot, is_own):
             with contextlib.suppress(CheckpointError):  # Out of memory, a step is the lesser loss.
-                return Buffer().resize(size, allocate)
-        return max(writable, key=lambda buffer: (buffer.step != self.copying, _age(buffer))).resize(size, allocate)
+                return Buffer().resize(size)
+        return max(writable, key=lambda buffer: (buffer.step != self.copying, _age(buffer))).resize(size)
 
     def _writable(self, slot: list[Buffer]) -> list[Buffer]:
         safe = self.copied or self.complete

@@ -119,7 +119,7 @@ class NodeCheckpoints:
         self.stored: tuple[Version, str] | None = None
         """The newest step that is known to be in the blob store, and its URI."""
         self.connected_workers = 0
-        self.is_leaving = self.holds_saves_back = False
+        self.is_allocating = self.is_leaving = self.holds_saves_back = False
 
     def use(self, location: BlobLocation) -> None:
         self.blob = BlobStore(location.filesystem)

@@ -7,7 +7,9 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ...threads import in_thread
 from ..format import messages as m
+from .buffers import Buffer
 from .link import Link
 from .restore import Restore
 from .service import Service
@@ -54,8 +56,20 @@ class WorkerConnection(contextlib.AsyncExitStack):
     async def _reserve(self, key: m.Key, size: int) -> None:
         pool = self._node.buffers
         await self._node.await_room(key, size, is_own=True)
-        buffer = self._writes.enter_context(pool.writing(key, size, allocate=True))
+        while self._node.is_allocating:  # Or the check of free memory would miss another rank's buffer.
+            await self._link.keep_waiting(self._node.changes.until(lambda: not self._node.is_allocating))
+        buffer = self._writes.enter_context(pool.writing(key, size))
+        if not buffer.is_allocated:
+            await self._allocate(buffer)
         await self._link.answer(m.Reserved(buffer.id, pool.living()), [buffer.fd])
+
+    async def _allocate(self, buffer: Buffer) -> None:
+        self._node.is_allocating = True
+        try:
+            await self._link.keep_waiting(in_thread("allocate", buffer.allocate))
+        finally:
+            self._node.is_allocating = False
+            self._node.changes.announce()
 
     async def _commit(self, request: m.Commit, restore: Restore) -> None:
         node, step, rank = self._node, request.step, request.rank
