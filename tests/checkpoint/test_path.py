@@ -72,8 +72,10 @@ def test_a_retry_takes_over_at_once_and_its_earlier_attempt_can_store_no_more(cl
         Cluster(claimed("second", "attempt 2", "attempt 1")) as second,
     ):
         ranks = first.start_round(zombie := first.new_node())
-        (rank,) = second.start_round(second.new_node())
+        (rank,) = second.start_round(retry := second.new_node())
         save(ranks, 9)
+        zombie.flush().result()
+        retry.release().result()
         zombie.flush().result()
         assert rank.steps() == []
     assert re.search("has not reached the blob store: second has taken .* over", caplog.text)

@@ -35,8 +35,9 @@ def test_killed_workers_and_nodes_leave_the_weights_bit_identical(tmp_path, capl
 def test_a_changing_world_size_changes_the_weights_by_rounding_alone(tmp_path, network, sharded):
     inputs = {"steps": 30, "sharded": sharded, "dropout": 0.0, "pause": 0.0}
     expected = undisturbed(tmp_path, Elastic(nproc_per_node=2), **inputs)
-    task = learn.with_config(Elastic("1:2", 2, rdzv_configs={"last_call_timeout": 0}))
-    with Job.of_task(task, {"folder": str(tmp_path), **inputs}, tmp_path / "job", network) as job:
+    options = {"rdzv_configs": {"last_call_timeout": 0}, "checkpoint_path": "{inputs.folder}/run"}
+    task, env = learn.with_config(Elastic("1:2", 2, **options)), {"FLYTE_ELASTIC_LOG_LEVEL": "DEBUG"}
+    with Job.of_task(task, {"folder": str(tmp_path), **inputs}, tmp_path / "job", network, env) as job:
         holds = [tmp_path / "hold-7", tmp_path / "hold-16"]
         for hold in holds:
             hold.touch()
@@ -46,11 +47,14 @@ def test_a_changing_world_size_changes_the_weights_by_rounding_alone(tmp_path, n
         job.pods[0].wait_for_line("4 workers on 2 nodes")
         holds[0].unlink()
         wait_for(lambda: len(list(tmp_path.glob("held-16-*"))) == 4, job.logs)
-        job.pods[1].terminate()
+        if sharded:
+            job.pods[0].wait_for_line("step 15 is on two nodes")
+        job.pods[1].kill() if sharded else job.pods[1].terminate()
         job.pods[0].wait_for_line("round 3 starts")
         holds[1].unlink()
         actual = json.loads(job.finish().text)
         assert "resuming from step 15 in memory" in job.pods[0].output
+    assert len(list(tmp_path.glob("run/step-000000000029-*/manifest.json"))) == 1
     assert steps_taken(tmp_path) == [(step, 4 if 7 <= step < 16 else 2) for step in range(30)]
     torch.testing.assert_close(torch.tensor(actual["weights"]), torch.tensor(expected["weights"]))
 

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def test_a_real_run_in_a_real_browser(browser, tmp_path, monkeypatch, capsys, fa
     with contextlib.suppress(WorkerFailedError):
         train(failures=failures)
     events = [json.loads(line) for line in (tmp_path / "run.jsonl").read_text().splitlines()]
-    kinds = [event["kind"] for event in events if event["kind"] != "waiting"]
+    kinds = [event["kind"] for event in events if event["kind"] not in ("waiting", "stored")]
     assert kinds[:2] + kinds[-1:] == ["begin", "round", "end"]
     assert [kinds.count(kind) for kind in ("round", "checkpoint", "stop")] == [2, 2, failures]
     assert "1 restart cost" in capsys.readouterr().err
@@ -72,6 +73,8 @@ def test_a_real_run_in_a_real_browser(browser, tmp_path, monkeypatch, capsys, fa
         f"last words {MARKUP}",
     ):
         assert expected in text
+    assert "step 1, memory" in text
+    assert bool(re.search(r"Step 1, at /\S+/elastic/step-0+1-2-0", text)) == (status == "Failed")
     assert (browser.title, browser.find_elements(By.CSS_SELECTOR, "img, script, link")) == ("", [])
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert [lane.text for lane in browser.find_elements(By.CSS_SELECTOR, ".scroll .lane")] == ["node 0", "node 1"]

@@ -86,9 +86,9 @@ async def patiently(attempt: Callable[[], Awaitable[T]], quietly: bool = False) 
         try:
             return await attempt()
         except StoreOutageError as error:
-            if (now := time.monotonic()) > began + PATIENCE:
-                raise CheckpointError(f"Gave up on the blob store after {PATIENCE:g} s: {error}") from None
-            if now >= next_reminder and not quietly:
+            if (now := time.monotonic()) >= next_reminder and not quietly:
                 logger.warning("waiting for the blob store: %s", error)
                 next_reminder = now + REMINDER_INTERVAL
+            if now > began + PATIENCE:
+                raise CheckpointError(f"Gave up on the blob store after {PATIENCE:g} s: {error}") from None
         await asyncio.sleep(min(5, 0.2 + (now - began) / 2))

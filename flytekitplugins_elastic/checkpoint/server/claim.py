@@ -31,6 +31,8 @@ class Claim:
         self.is_creator = False
         self._changing = asyncio.Lock()
         self._is_released = False
+        self._number = 0
+        """Of this job's claim. Its own release has the next, so any later one shows that another job has been here."""
 
     async def acquire(self) -> None:
         """A claim that is renewed while this waits for it to lapse belongs to a live job."""
@@ -45,7 +47,8 @@ class Claim:
             if entry.job == self._claimant.job:
                 with contextlib.suppress(CheckpointError):  # Some stores allow an object one write a second.
                     await self._write(number, self._claimant.job)
-            elif entry.job or not await self._take(number + 1):
+                self._number = number
+            elif entry.job or number > self._number + 1 or not await self._take(number + 1):
                 raise CheckpointError(f"{entry.job or 'another job'} has taken {self._folder} over from this job")
 
     async def release(self) -> None:
@@ -60,6 +63,7 @@ class Claim:
         while True:
             number, entry = await self._newest()
             if entry.job == claimant.job:
+                self._number = number
                 return
             is_own = entry.attempt is not None and entry.attempt == claimant.previous_attempt
             if entry.job and not is_own and watched and entry != watched:
@@ -88,7 +92,10 @@ class Claim:
                 for old in await self._numbers():
                     if old < number:
                         await self._blob.remove(self._uri(old))
-        return (await self._newest())[1].job == self._claimant.job
+        newest, entry = await self._newest()
+        if entry.job == self._claimant.job:
+            self._number = newest
+        return entry.job == self._claimant.job
 
     async def _newest(self) -> tuple[int, _Entry]:
         while number := max(await self._numbers(), default=0):

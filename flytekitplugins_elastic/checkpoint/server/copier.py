@@ -46,6 +46,7 @@ async def copy_steps(node: NodeCheckpoints, current: RoundState) -> None:
                 if not census.is_complete(step, copies=2):
                     raise CheckpointError("later saves took the step's place before it was copied")
                 await team.ask_all(Copied(step))
+                logger.debug("step %d is on two nodes", step.version.step)
                 copied = step
                 streak.end()
 
