@@ -95,6 +95,15 @@ def test_each_node_moves_its_own_parts_once_and_they_share_the_state(minio, s3):
         assert sorted(stores[1].read) == ["rank-2.0", "rank-3.0", "state.0", "state.1"]
 
 
+def test_a_stored_state_is_never_a_mixture_of_two_nodes(attempt):
+    node, ranks, _ = attempt(nodes=2)
+    for rank in ranks:
+        (weights := torch.zeros(PIECE_SIZE // 4 + 9))[-1] = rank.client.rank
+        rank.save(weights, 1)
+    node.flush().result()
+    assert not attempt()[1][0].load().any()
+
+
 def test_the_last_three_are_kept_and_the_newest_without_a_nan(attempt, s3):
     node, ranks, folder = attempt(nodes=2)
     for step in range(9):

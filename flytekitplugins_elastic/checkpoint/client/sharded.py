@@ -13,7 +13,6 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorPr
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
-
 _extents: dict[tuple[Any, ...], tuple[list[int], list[int]]] = {}
 """torch takes longer to work one out than to copy the piece."""
 

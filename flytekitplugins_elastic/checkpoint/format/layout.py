@@ -35,10 +35,12 @@ class Layout:
         self.own = [index for index in range(len(dtypes)) if index not in twins]
         sizes = {index: shapes[index].numel() * dtypes[index].itemsize for index in self.own}
         offsets, self.end = {}, _ALIGNMENT
-        # Small tensors, such as batch norm's, may differ between nodes. Side by side, they are stored by one node.
+        self.gaps: list[tuple[int, int]] = []
+        # Small tensors, such as batch norm's, may differ between nodes. Side by side, they are in one stored piece.
         for index in sorted(sizes, key=sizes.__getitem__):
             offsets[index] = self.end
             self.end += (sizes[index] // _ALIGNMENT + 1) * _ALIGNMENT
+            self.gaps.append((offsets[index] + sizes[index], self.end))
         self.entries: list[_Entry] = [
             (dtype, tuple(shapes[index]), offsets[twins.get(index, index)]) for index, dtype in enumerate(dtypes)
         ]
@@ -80,6 +82,8 @@ class Target:
         with torch.inference_mode():
             if layout is not self._layout:
                 self._layout, self._views = layout, [_view(self._memory, layout.entries[i]) for i in layout.own]
+                for start, end in layout.gaps:  # So that equal states have equal bytes, whatever was here before.
+                    self._memory[start:end] = bytes(end - start)
             for view, source in zip(self._views, sources, strict=True):
                 try:
                     view.copy_(source, bool(gpus) and source.is_cuda)

@@ -116,3 +116,7 @@ def piece_uri(prefix: str, index: int, digest: str) -> str:
 
 def piece_count(size: int) -> int:
     return -(-size // PIECE_SIZE)
+
+
+def piece_size(size: int, index: int) -> int:
+    return min(PIECE_SIZE, size - index * PIECE_SIZE)

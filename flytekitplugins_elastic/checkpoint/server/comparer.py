@@ -21,7 +21,7 @@ class Comparer:
         self._node, self._round = node, current
         self._of_rank_zero: dict[int, Compare] = {}
         self._savers: set[int] = set()
-        self._has_warned_of_idle_ranks = False
+        self._has_warned_of_idle_ranks = self._has_warned_of_values = False
 
     async def compare(self, request: Compare) -> Verdict:
         known = self._of_rank_zero
@@ -39,8 +39,8 @@ class Comparer:
             with Team(self._round.peers, SHORT_TIMEOUT) as team:
                 await team.ask_the_living(Discard(first.step))
             return Verdict("refused", why)
-        if not self._round.states_differ:
-            self._round.states_differ = True
+        if not self._has_warned_of_values:
+            self._has_warned_of_values = True
             keys = [key for key, value in first.fingerprint.items() if request.fingerprint[key] != value]
             logger.warning(
                 "%s differs between rank 0 and rank %d, and load() gives all ranks one rank's: save it in per_rank",

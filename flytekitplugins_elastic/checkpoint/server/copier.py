@@ -72,7 +72,9 @@ async def send_own_parts(node: NodeCheckpoints, current: RoundState, step: Step,
     node.buffers.copying = step
     if not await node.changes.until(lambda: current.has_reached(step), SAVE_PATIENCE):
         raise CheckpointError(f"node {current.peers.own} has not saved step {step.version.step} on all its ranks")
-    await _send(node, step.ranked_parts(current.peers.own_ranks), link)
+    async with current.sending:  # An evicted node needs its link for the last step.
+        keys = step.ranked_parts(current.peers.own_ranks)
+        await _send(node, keys, link, lambda: not node.is_leaving or current.complete == step)
 
 
 async def keep_part(node: NodeCheckpoints, request: Keep, link: Link) -> None:
@@ -104,7 +106,7 @@ async def hand_over(node: NodeCheckpoints, current: RoundState) -> bool:
                     return held is not None and len(held.nodes) > 1
                 if held:
                     lost = held.census.lost_with(set(held.nodes) - set(staying), held.step)
-                    async with peers.link(staying[0], SHORT_TIMEOUT) as link:
+                    async with current.sending, peers.link(staying[0], SHORT_TIMEOUT) as link:
                         await _send(node, filter(node.buffers.find, lost), link)
                 # A step that was under way can end meanwhile. No further one can, since saves are held back.
                 if current.complete == complete or not (current.complete and current.complete.has_ranked_parts):
@@ -117,13 +119,15 @@ async def hand_over(node: NodeCheckpoints, current: RoundState) -> bool:
     return True
 
 
-async def _send(node: NodeCheckpoints, keys: Iterable[Key], link: Link) -> None:
+async def _send(
+    node: NodeCheckpoints, keys: Iterable[Key], link: Link, is_wanted: Callable[[], bool] = lambda: True
+) -> None:
     for key in keys:
         if not (buffer := node.buffers.find(key)):
             raise CheckpointError("later saves took the step's place before it was copied")
         size = buffer.size
         if await link.ask(Keep(key, size), bool):
-            await link.send_contents(buffer.fd, size, lambda: buffer.key == key)  # noqa: B023
+            await link.send_contents(buffer.fd, size, lambda: buffer.key == key and is_wanted())  # noqa: B023
             await link.await_answer()
 
 

@@ -6,9 +6,6 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import xxhash
-
-from ..format import layout
 from ..format.messages import Key, Step
 from .node import NodeCheckpoints
 from .peer_messages import Held, Hold
@@ -44,9 +41,7 @@ async def hold_parts(node: NodeCheckpoints, request: Hold, holds: contextlib.Exi
     if current and step.version.round == node.epoch and not is_settled():
         await node.changes.until(is_settled, request.patience)
         sizes = hold()
-    state = pool.find(Key(step, "state"))
-    digest = xxhash.xxh3_64_hexdigest(layout.read_header(state.fd).encode()) if state else ""
-    return Held(list(sizes.items()), digest, node.is_leaving)
+    return Held(list(sizes.items()), node.is_leaving)
 
 
 async def hold_step(team: Team, step: Step, patience: float | None = None) -> HeldStep | None:

@@ -124,7 +124,7 @@ class Link:
                 digest.update(chunk := window[start : start + _CHUNK])
                 await self.write(chunk)
                 if not is_intact():
-                    raise ConnectionAbortedError("a later save needed the buffer")
+                    raise ConnectionAbortedError("a later save has outdated what was being sent")
                 await asyncio.sleep(0)
         await self.write(digest.digest())
 

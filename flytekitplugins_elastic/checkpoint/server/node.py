@@ -59,7 +59,7 @@ class RoundState:
         self.serial, self.peers = serial, peers
         self.opening: Opening | None = None
         self.has_own_parts = self.has_files = self.has_new_files = self.is_over = False
-        self.states_differ = False
+        self.sending = asyncio.Lock()
         self.complete: Step | None = None
         """The newest step that this node has all its own parts of."""
         self.savers: dict[Step, set[int]] = defaultdict(set)

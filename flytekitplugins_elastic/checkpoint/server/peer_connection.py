@@ -6,13 +6,9 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-import msgspec
-
 from ...threads import in_thread, together
 from ..format import layout
 from ..format import messages as m
-from ..format.manifest import NO_OUTLINE
-from ..format.nans import count_nans
 from . import copier, opening
 from . import peer_messages as p
 from .buffers import Buffer
@@ -20,6 +16,7 @@ from .holds import hold_parts
 from .link import Link
 from .peers import SHORT_TIMEOUT
 from .service import Round, Service
+from .step_upload import inspect
 from .stored_files import upload_file
 from .uploader import Uploader
 
@@ -109,9 +106,7 @@ class PeerConnection(contextlib.AsyncExitStack):
                 return await together(self._upload_piece(folder, *piece) for piece in pieces)
             case p.Inspect(key):
                 with self._held(key) as buffer:
-                    outline = msgspec.json.encode(layout.read_outline(buffer.fd)) if key.kind == "shard" else None
-                    nans = await in_thread("inspect", count_nans, buffer.fd)
-                return p.Inspection(nans, msgspec.Raw(outline) if outline else NO_OUTLINE)
+                    return await in_thread("inspect", inspect, key, buffer)
             case p.UploadFile(path):
                 return await upload_file(node, node.catalog, path)
             case p.Flush(steps):
@@ -135,13 +130,11 @@ class PeerConnection(contextlib.AsyncExitStack):
             await copier.send_own_parts(self._node, state, step, self._successor)
 
     async def _pull_files(self, token: str) -> None:
-        peers = self._node.round.peers if self._node.round else None
-        sender = (
-            next((i for i, peer in enumerate(peers.nodes) if peer.inventory.token == token), None) if peers else None
-        )
-        if peers is None or sender is None or self._node.is_leaving:
+        current = self._node.round
+        tokens = [peer.inventory.token for peer in current.peers.nodes] if current else []
+        if current is None or token not in tokens or self._node.is_leaving:
             raise m.CheckpointError("the next node is leaving, or is in another round")
-        async with peers.link(sender, SHORT_TIMEOUT) as link:
+        async with current.peers.link(tokens.index(token), SHORT_TIMEOUT) as link:
             await self._node.files.pull(link)
 
     def _discard(self, step: m.Step) -> None:

@@ -129,8 +129,6 @@ class Hold(Request, frozen=True):
 
 class Held(Struct, frozen=True):
     sizes: list[tuple[Key, int]]
-    state_digest: str
-    """Of the state's header. Nodes that agree on it can share the state's upload."""
     is_leaving: bool
 
 
@@ -168,6 +166,8 @@ class Inspect(Request, frozen=True):
 class Inspection(Struct, frozen=True):
     nans: int
     outline: Raw
+    hashes: list[str]
+    """Of each piece of a state, which other nodes help to upload."""
 
 
 class Flush(Request, frozen=True):

@@ -15,7 +15,16 @@ from ...threads import in_thread, together
 from ..format import layout
 from ..format.format_1 import read_torch_file
 from ..format.location import write_whole
-from ..format.manifest import PIECE_SIZE, CorruptError, FirstManifest, Manifest, TorchFile, piece_count, piece_uri
+from ..format.manifest import (
+    PIECE_SIZE,
+    CorruptError,
+    FirstManifest,
+    Manifest,
+    TorchFile,
+    piece_count,
+    piece_size,
+    piece_uri,
+)
 from ..format.messages import Key
 from .blob import TRANSFER_TIMEOUT, BlobStore, patiently
 from .buffers import Buffer
@@ -32,7 +41,7 @@ class Pieces:
         """Gives the piece's hash."""
 
         def upload(filesystem: Any) -> str:
-            data = os.pread(buffer.fd, min(PIECE_SIZE, buffer.size - index * PIECE_SIZE), index * PIECE_SIZE)
+            data = _read_piece(buffer, index)
             write_whole(filesystem, piece_uri(prefix, index, digest := _hash(data)), data)
             return digest
 
@@ -49,7 +58,7 @@ class Pieces:
                 data = filesystem.cat_file(piece_uri(prefix, index, digests[index]))
             except FileNotFoundError:
                 raise CorruptError(f"piece {index} of {_name(prefix)} is missing") from None
-            if _hash(data) != digests[index] or len(data) != min(PIECE_SIZE, size - index * PIECE_SIZE):
+            if _hash(data) != digests[index] or len(data) != piece_size(size, index):
                 raise CorruptError(f"piece {index} of {_name(prefix)} does not match its checksum")
             os.pwrite(buffer.fd, data, index * PIECE_SIZE)
 
@@ -69,6 +78,14 @@ class Pieces:
         async with self._downloads:
             file = await patiently(lambda: self._blob.call("read", uri, partial(_read_whole, uri, part), timeout))
             return await in_thread("convert", _convert, file)
+
+
+def hash_pieces(buffer: Buffer) -> list[str]:
+    return [_hash(_read_piece(buffer, index)) for index in range(piece_count(buffer.size))]
+
+
+def _read_piece(buffer: Buffer, index: int) -> bytes:
+    return os.pread(buffer.fd, piece_size(buffer.size, index), index * PIECE_SIZE)
 
 
 def _read_whole(uri: str, expected: TorchFile, filesystem: Any) -> Buffer:

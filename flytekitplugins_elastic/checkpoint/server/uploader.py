@@ -1,27 +1,24 @@
-"""Sends steps to the blob store. One node directs, each node sends its own share, and the manifest goes last."""
+"""When steps and files go to the blob store: now and then, in a flush, and for `persist`."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from ...config import LONGEST_WAIT
 from ...log import logger
-from ...threads import in_thread, is_set_within, together
+from ...threads import in_thread
 from ..format.location import UploadPolicy
-from ..format.manifest import FORMAT, PIECE_SIZE, Manifest, StoredPart, piece_count
-from ..format.messages import CheckpointError, Key, Step, Version
+from ..format.messages import CheckpointError, Step, Version
 from .blob import patiently
 from .catalog import Catalog
 from .holds import HeldStep, hold_newest, hold_step
 from .node import NodeCheckpoints, RoundState
-from .peer_messages import ExpectUpload, Flush, Inspect, Inspection, Upload
+from .peer_messages import Flush
 from .peers import SHORT_TIMEOUT, PeerError, Team
-from .pieces import IN_FLIGHT
+from .step_upload import StepUpload
 from .stored_files import Index, store_files
 
 FLUSH_ATTEMPTS = 3
@@ -105,7 +102,7 @@ class Uploader:
                 with Team(current.peers) as team:
                     if not (held := await hold_step(team, step, SAVE_PATIENCE if step.has_ranked_parts else None)):
                         raise CheckpointError(f"Step {version.step} is not complete: call save() on every rank.")
-                    uri = await self._upload(current, team, held)
+                    uri = await self._upload(team, held)
             else:
                 uri = self._catalog.folder_of(version)
             await self._fence()
@@ -131,26 +128,20 @@ class Uploader:
                 steps = {*others, *(key.step for key in node.buffers.parts())}
                 held = await hold_newest(node, team, others) if any(map(self._is_news, steps)) else None
                 if held and self._is_news(held.step):
-                    await self._upload(current, team, held)
+                    await self._upload(team, held)
                 outdated = await store_files(node, self._catalog, team, self._files)
             if outdated or node.stored != stored:
                 await self._prune(outdated)
 
-    async def _upload(self, current: RoundState, team: Team, held: HeldStep) -> str:
+    async def _upload(self, team: Team, held: HeldStep) -> str:
         version, catalog = held.step.version, self._catalog
         folder = catalog.folder_of(version)
-        owners = held.census.uploaders(held.step)
-        await together(
-            team.ask(
-                member,
-                ExpectUpload(held.step, [k for k, _ in own.sizes if k.kind == "state" or owners.get(k) == member]),
-            )
-            for member, own in held.nodes.items()
-        )
+        upload = StepUpload(team, held, folder, self._policy.mib_per_second, self._hurry)
+        await upload.announce()
         if not await catalog.has(version):
             await self._fence()
             await catalog.link()
-            manifest = await self._upload_parts(team, held, folder, shares_state=not current.states_differ)
+            manifest = await upload.run()
             await self._fence()
             await catalog.publish(version, manifest)
             self._last_size = sum(part.size for part in manifest.parts.values())
@@ -158,36 +149,6 @@ class Uploader:
             logger.info("step %d is stored at %s", version.step, folder)
         self._note_stored((version, folder))
         return folder
-
-    async def _upload_parts(self, team: Team, held: HeldStep, folder: str, shares_state: bool) -> Manifest:
-        step, owners = held.step, held.census.uploaders(held.step)
-        sizes = {key: dict(held.nodes[owner].sizes)[key] for key, owner in owners.items()}
-        digest = held.nodes[owners[Key(step, "state")]].state_digest
-        twins = [member for member, own in held.nodes.items() if own.state_digest == digest]
-        shares: dict[int, list[tuple[Key, int]]] = defaultdict(list)
-        for key, size in sizes.items():
-            for index in range(piece_count(size)):
-                is_shared = key.kind == "state" and shares_state
-                shares[twins[index % len(twins)] if is_shared else owners[key]].append((key, index))
-        digests: dict[tuple[Key, int], str] = {}
-        inspections: dict[Key, Inspection] = {}
-
-        async def upload_share(member: int) -> None:
-            pieces, due = shares[member], time.monotonic()
-            for batch in (pieces[start : start + IN_FLIGHT] for start in range(0, len(pieces), IN_FLIGHT)):
-                size = sum(min(PIECE_SIZE, sizes[key] - index * PIECE_SIZE) for key, index in batch)
-                due = max(due + size / 2**20 / self._policy.mib_per_second, time.monotonic())
-                digests.update(zip(batch, await team.ask(member, Upload(folder, batch), list[str]), strict=True))
-                await is_set_within(self._hurry, min(due - time.monotonic(), LONGEST_WAIT))
-            for key in (key for key, owner in owners.items() if owner == member):
-                inspections[key] = await team.ask(member, Inspect(key), Inspection)
-
-        await together(map(upload_share, list(shares)))
-        parts = {
-            key.name: StoredPart(size, [digests[key, i] for i in range(piece_count(size))], inspections[key].outline)
-            for key, size in sizes.items()
-        }
-        return Manifest(FORMAT, step.version.step, step.world_size, sum(i.nans for i in inspections.values()), parts)
 
     async def _prune(self, outdated: Sequence[str]) -> None:
         try:

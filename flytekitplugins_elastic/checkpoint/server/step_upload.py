@@ -1,0 +1,83 @@
+"""The upload of one step that all nodes hold. One node directs it, and each sends its own share."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from ...config import LONGEST_WAIT
+from ...threads import is_set_within, together
+from ..format import layout
+from ..format.manifest import FORMAT, NO_OUTLINE, Manifest, StoredPart, piece_count, piece_size
+from ..format.messages import Key
+from ..format.nans import count_nans
+from .buffers import Buffer
+from .holds import HeldStep
+from .peer_messages import ExpectUpload, Inspect, Inspection, Upload
+from .peers import Team
+from .pieces import IN_FLIGHT, hash_pieces
+
+Piece = tuple[Key, int]
+
+
+def inspect(key: Key, buffer: Buffer) -> Inspection:
+    outline = msgspec.Raw(msgspec.json.encode(layout.read_outline(buffer.fd))) if key.kind == "shard" else NO_OUTLINE
+    return Inspection(count_nans(buffer.fd), outline, hash_pieces(buffer) if key.kind == "state" else [])
+
+
+class StepUpload:
+    def __init__(self, team: Team, held: HeldStep, folder: str, mib_per_second: float, hurry: asyncio.Event) -> None:
+        self._team, self._step, self._folder, self._rate, self._hurry = team, held.step, folder, mib_per_second, hurry
+        self._state, self._owners = Key(held.step, "state"), held.census.uploaders(held.step)
+        sizes = {member: dict(own.sizes) for member, own in held.nodes.items()}
+        self._sizes = {key: sizes[owner][key] for key, owner in self._owners.items()}
+        self._replicas = [member for member in sizes if sizes[member].get(self._state) == self._sizes[self._state]]
+        self._hashes: dict[Piece, str] = {}
+        self._inspections: dict[Key, Inspection] = {}
+
+    async def announce(self) -> None:
+        def expectation(member: int) -> ExpectUpload:
+            return ExpectUpload(self._step, [*self._owned_by(member), *[self._state] * (member in self._replicas)])
+
+        await together(self._team.ask(member, expectation(member)) for member in self._team.members)
+
+    async def run(self) -> Manifest:
+        shares: dict[int, list[Piece]] = defaultdict(list)
+        for key, owner in self._owners.items():
+            for index in range(piece_count(self._sizes[key])):
+                shares[self._replicas[index % len(self._replicas)] if key == self._state else owner].append(
+                    (key, index)
+                )
+        await together(self._upload_and_inspect(member, shares[member]) for member in self._team.members)
+        # Nodes may differ after all, and a mixture of their states would be nobody's.
+        pieces = {(self._state, index): own for index, own in enumerate(self._inspections[self._state].hashes)}
+        await self._upload(self._owners[self._state], [p for p, own in pieces.items() if self._hashes[p] != own])
+        parts = {key.name: self._describe(key) for key in self._owners}
+        nans = sum(inspection.nans for inspection in self._inspections.values())
+        return Manifest(FORMAT, self._step.version.step, self._step.world_size, nans, parts)
+
+    async def _upload_and_inspect(self, member: int, pieces: Sequence[Piece]) -> None:
+        await self._upload(member, pieces)
+        for key in self._owned_by(member):
+            self._inspections[key] = await self._team.ask(member, Inspect(key), Inspection)
+
+    async def _upload(self, member: int, pieces: Sequence[Piece]) -> None:
+        for start in range(0, len(pieces), IN_FLIGHT):
+            batch = list(pieces[start : start + IN_FLIGHT])
+            due = time.monotonic() + sum(piece_size(self._sizes[key], i) for key, i in batch) / 2**20 / self._rate
+            hashes = await self._team.ask(member, Upload(self._folder, batch), list[str])
+            self._hashes.update(zip(batch, hashes, strict=True))
+            await is_set_within(self._hurry, min(due - time.monotonic(), LONGEST_WAIT))
+
+    def _owned_by(self, member: int) -> list[Key]:
+        return [key for key, owner in self._owners.items() if owner == member]
+
+    def _describe(self, key: Key) -> StoredPart:
+        size = self._sizes[key]
+        return StoredPart(
+            size, [self._hashes[key, i] for i in range(piece_count(size))], self._inspections[key].outline
+        )
