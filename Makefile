@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 # Modules are compiled when first used: most never are, and pip would spend minutes on them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos simulate examples image-test tools
+.PHONY: demo test lint bench chaos simulate examples frameworks image-test tools
 
 demo: $(VENV)/.demo
 	python examples/workflow.py
@@ -31,6 +31,9 @@ chaos: $(VENV)/.dev tools simulate
 
 examples: $(VENV)/.dev
 	ALL_EXAMPLES=1 pytest tests/test_examples.py $(ARGS)
+
+frameworks: $(VENV)/.dev
+	ALL_FRAMEWORKS=1 pytest tests/frameworks $(ARGS)
 
 image-test: $(VENV)/.dev
 	tests/image/run

@@ -7,23 +7,28 @@ import time
 
 import psutil
 
-from .harness import Job
+from .harness import Event, Job
 
 DURATION, KILL_INTERVAL = 180, 15
 CONFIG = {"nproc_per_node": 4, "max_restarts": 100}
 MODELS = {"the tiny model": {}, "24 MiB of state": {"width": 1024, "batch": 512}}
 
 
+def disturbed_steps(job: Job, victim: int) -> list[Event]:
+    """Rank 0's, from the first on."""
+    job.start()
+    began = job.first_step(rank=victim)["time"]
+    for due in range(KILL_INTERVAL // 2, DURATION, KILL_INTERVAL):
+        time.sleep(max(0, began + due - time.time()))
+        with contextlib.suppress(psutil.NoSuchProcess):  # One that has yet to take a step is spared.
+            job.worker(victim).kill()
+    time.sleep(began + DURATION - time.time())
+    return [e for e in job.read() if "step" in e and e["rank"] == 0 and began < e["time"] < began + DURATION]
+
+
 def goodput(side: str, model: dict[str, int], save_every: int) -> float:
     with Job(side, CONFIG, save_every=save_every, **model) as job:
-        job.start()
-        began = job.first_step(rank=3)["time"]
-        for due in range(KILL_INTERVAL // 2, DURATION, KILL_INTERVAL):
-            time.sleep(max(0, began + due - time.time()))
-            with contextlib.suppress(psutil.NoSuchProcess):  # One that has yet to take a step is spared.
-                job.worker(3).kill()
-        time.sleep(began + DURATION - time.time())
-        steps = [e for e in job.read() if "step" in e and e["rank"] == 0 and began < e["time"] < began + DURATION]
+        steps = disturbed_steps(job, victim=3)
     # A step counts once. A worker's first also waits for the others to start, so it counts as a usual one.
     usual = statistics.median(event["took"] for event in steps)
     kept = {event["step"]: usual if event["first"] else event["took"] for event in steps}

@@ -45,12 +45,13 @@ class Job(contextlib.ExitStack):
 
     def start(self, **env: str) -> psutil.Popen:
         env = {**os.environ, **env, "BENCH": json.dumps(self.settings)}
-        command = [sys.executable, WORKLOAD]
-        if self.settings["launcher"] == "incumbent":
-            env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Its restarts work only with this.
-        elif self.settings["launcher"] == "torchrun":
-            workers = f"--nproc-per-node={self.settings['config']['nproc_per_node']}"
-            command[1:1] = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", workers]
+        command = [sys.executable, self.settings.get("workload", WORKLOAD)]
+        if self.settings["launcher"] != "ours":
+            env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Their restarts work only with this.
+        if self.settings["launcher"] == "torchrun":
+            options = [f"--{name}={value}" for name, value in self.settings["config"].items()]
+            meeting = "--rdzv-backend=c10d" if "PET_RDZV_ENDPOINT" in env else "--standalone"
+            command[1:1] = ["-m", "torch.distributed.run", meeting, "--local-addr=127.0.0.1", *options]
         agent = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log)
         self.callback(kill_tree, agent)
         return agent
@@ -117,5 +118,6 @@ def medians(
 def compare(results: dict[str, dict[str, float]], unit: str = "s") -> None:
     for name, sides in results.items():
         figures = "  ".join(f"{side} {value:.4g} {unit}" for side, value in sides.items())
-        ratio = f"  ratio {sides['incumbent'] / sides['ours']:.1f}x" if {"ours", "incumbent"} <= sides.keys() else ""
+        peer = sides.get("incumbent") or sides.get("torchrun")
+        ratio = f"  ratio {peer / sides['ours']:.1f}x" if peer and "ours" in sides else ""
         print(f"{name:<44}{figures}{ratio}", flush=True)

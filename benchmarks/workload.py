@@ -18,12 +18,11 @@ def note(**event: object) -> None:
 
 
 def train(steps: int) -> None:
-    if SETTINGS.get("uses_transformers"):
-        from transformers import GPT2LMHeadModel, Trainer  # noqa: F401
     dist.init_process_group("gloo")
     rank, width = dist.get_rank(), SETTINGS.get("width", 32)
     network = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
     model = nn.parallel.DistributedDataParallel(network)
+    model = torch.compile(model) if SETTINGS.get("compiles") else model
     optimizer = torch.optim.AdamW(model.parameters())
     batch = torch.randn(SETTINGS.get("batch", 8), width)
     first = 0

@@ -1,57 +1,50 @@
-"""Lightning with DDP. Its checkpoints go to the agent's memory, so a killed worker resumes from there."""
+"""Lightning on the handwritten digits, on two nodes. A killed worker costs a few batches, not the epoch."""
 
 import os
 import signal
 
-import fsspec
 import lightning
 import torch
 from flytekit import task
-from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader, TensorDataset
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from flytekitplugins_elastic import Elastic
-
-LAST = "elastic-agent://checkpoints/last.ckpt"
+from flytekitplugins_elastic import Elastic, resumable
 
 
-class Line(lightning.LightningModule):
+class Classifier(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.layer = torch.nn.Linear(1, 1, bias=False)
+        self.layers = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 10))
 
     def on_train_start(self) -> None:
-        self.print(f"starting at epoch {self.current_epoch}")
+        self.print(f"starting at step {self.global_step}")
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
-        if (self.global_rank, self.current_epoch, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 3, "0"):
+        if (self.global_rank, self.global_step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 150, "0"):
             os.kill(os.getpid(), signal.SIGKILL)  # What a real cluster does by itself.
-        x, y = batch
-        return torch.nn.functional.mse_loss(self.layer(x), y)
+        images, labels = batch
+        return nn.functional.cross_entropy(self.layers(images), labels)
+
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        images, labels = batch
+        self.log("accuracy", (self.layers(images).argmax(1) == labels).float().mean(), sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.1)
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
 
 
-@task(task_config=Elastic(nproc_per_node=2, max_restarts=1))
+@task(task_config=Elastic(nnodes=2, max_restarts=1))
 def train(epochs: int) -> float:
-    x = torch.linspace(-2, 2, 256).unsqueeze(1)
-    model = Line()
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        strategy="ddp",
-        devices=int(os.environ["LOCAL_WORLD_SIZE"]),
-        num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
-        max_epochs=epochs,
-        callbacks=[ModelCheckpoint("elastic-agent://checkpoints", filename="last", enable_version_counter=False)],
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    resume = LAST if fsspec.filesystem("elastic-agent").exists(LAST) else None
-    trainer.fit(model, DataLoader(TensorDataset(x, 3 * x), batch_size=16, shuffle=True), ckpt_path=resume)
-    return model.layer.weight.item()
+    lightning.seed_everything(0)
+    images, labels = load_digits(return_X_y=True)
+    digits = TensorDataset(torch.tensor(images, dtype=torch.float32) / 16, torch.tensor(labels))
+    training, held_out = random_split(digits, [1437, 360])
+    trainer = lightning.Trainer(max_epochs=epochs, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    resumable(trainer).fit(Classifier(), DataLoader(training, 32, shuffle=True), DataLoader(held_out, 180))
+    return trainer.callback_metrics["accuracy"].item()
 
 
 if __name__ == "__main__":
-    print(f"slope: {train(epochs=6):.2f}")
+    print(f"held-out accuracy: {train(epochs=15):.1%}")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .config import CleanPodPolicy, Elastic, RestartPolicy, RunPolicy
     from .flyte1.errors import WorkerFailedError
     from .flyte1.script import ElasticScript
+    from .frameworks.resumable import resumable
     from .frameworks.sampler import ElasticSampler
     from .progress import heartbeat
 
@@ -25,6 +26,7 @@ __all__ = [
     "WorkerFailedError",
     "checkpoint",
     "heartbeat",
+    "resumable",
 ]
 
 _HOMES = {
@@ -36,6 +38,7 @@ _HOMES = {
     "RunPolicy": ".config",
     "WorkerFailedError": ".flyte1.errors",
     "heartbeat": ".progress",
+    "resumable": ".frameworks.resumable",
 }
 
 

@@ -15,18 +15,20 @@ ACCURATE = r"held-out accuracy: (9[5-9]|100)\."
 EXAMPLES = {
     "fault_tolerant": rf"(?s)SIGKILL.*resumed after step 150.*node-1 is gone.*resumed after step 30[01].*{ACCURATE}",
     "existing_script": r"slope: 3\.00",
-    "with_lightning": r"(?s)starting at epoch 0.*starting at epoch 3.*slope: 3\.00",
+    "with_lightning": rf"(?s)starting at step 0.*SIGKILL.*starting at step [1-9].*{ACCURATE}",
     "fsdp": r"(?s)resumed after step 39.*loss: 0\.0",
     "subgroups": r"sums: \[1, 1, 5, 5\]",
 }
 if os.environ.get("ALL_EXAMPLES"):  # `make examples`. The first downloads a model.
-    EXAMPLES["with_transformers"] = r"(?s)starting at step 0.*starting at step 2.*finished at step 4"
+    EXAMPLES["with_transformers"] = (
+        r"(?s)at step 0.*SIGKILL.*at step [123]\n.*node-1 is gone.*at step 20.*adapter is in"
+    )
     EXAMPLES["image_spec"] = "4 workers took part"
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path):
-    output = programs.run(ROOT / f"examples/{name}.py", cwd=tmp_path)
+    output = programs.run(ROOT / f"examples/{name}.py", cwd=tmp_path, env={"FLYTE_ELASTIC_SEPARATE_FOLDERS": "1"})
     assert re.search(EXAMPLES[name], output), output
 
 

@@ -16,6 +16,9 @@ from .protocol.messages import Failure
 from .protocol.node_io import ExitKind
 from .worker import transport
 
+OWN_FOLDER = "FLYTE_ELASTIC_NODE_FOLDER"
+"""The variable that gives workers their node's `own_folder`."""
+
 
 @dataclass(frozen=True)
 class JoinSpec:
@@ -48,6 +51,8 @@ class JoinSpec:
     handler_configs: Mapping[str, Any] = field(default_factory=dict)
     takes_rank_zero: bool = False
     """Whatever such a handler says, since the caller of a local run has to get rank 0's value."""
+    needs_first_node: bool = False
+    """For the same reason, node 0 is not excluded for its failures."""
 
     def configured(self, configs: Mapping[str, Any], env: Mapping[str, str]) -> JoinSpec:
         """With what `rdzv_configs` and the variables say. Another handler's keys are its own business."""
@@ -73,7 +78,7 @@ class Spec:
     """What every worker's environment starts from."""
     start_method: str = "warm"
     libraries: Sequence[str] = ()
-    """The front end's own modules, for the warm process to import."""
+    """The front end's own modules, for the warm process to import. The first is the one that loads the work."""
     preload: Sequence[str] = ()
     hang_timeout: float | None = None
     log_ranks: Collection[int] | None = None
@@ -90,6 +95,8 @@ class Spec:
     simulated: Sequence[Spec] = ()
     """The other nodes of a local run."""
     starts_etcd: bool = False
+    own_folder: str | None = None
+    """A simulated node works in it, and finds it empty at each start, as a new pod would."""
 
 
 @dataclass(frozen=True)
@@ -99,9 +106,11 @@ class Work:
     reducer: transport.Reducer | None = None
     locate: Callable[[], BlobLocation | None] = lambda: None
     """Where checkpoints go, if the spec could not say because that depends on the inputs. It follows `prepare`."""
+    epilogue: Callable[[], Callable[[], object] | None] = lambda: None
+    """In a round of several nodes, each runs this in one more process after its workers. It follows `prepare`."""
 
     def dump(self) -> int:
-        return transport.dump_work(self.prepare(), self.reducer)
+        return transport.dump_work(self.prepare(), self.reducer, self.epilogue())
 
 
 class Result:

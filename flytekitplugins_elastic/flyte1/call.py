@@ -15,6 +15,8 @@ from flytekit.exceptions.user import FlyteRecoverableException
 from ..engine.worker.failures import Recoverable
 from .agent_files import export_agent_files
 from .context import WorkerContext
+from .node_paths import Roots
+from .output_directories import OutputDirectories, announce
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,18 @@ class Call:
     context: WorkerContext
     checkpoint_path: str | None = None
     file_outputs: tuple[bool, ...] = ()
+    directories: OutputDirectories | None = None
+    output_types: tuple[Any, ...] = ()
+    """Given only if the function may return a directory."""
 
     def __call__(self) -> Returned:
+        env, roots = dict(os.environ), Roots.here(self.context.working_directory)  # The function may change both.
+        returned = self._call(env["RANK"] == "0")
+        if self.output_types and env["RANK"] == "0" and env["GROUP_WORLD_SIZE"] != "1":
+            announce(returned.value, self.output_types, roots, env)
+        return returned
+
+    def _call(self, is_rank_zero: bool) -> Returned:
         with self.context.enter() as ctx:
             try:
                 value = self.function(**self.inputs)
@@ -52,7 +64,7 @@ class Call:
                 return Returned(ignore_outputs=True)
             except FlyteRecoverableException as error:
                 raise Recoverable(error) from None
-            if self.file_outputs and os.environ["RANK"] == "0":
+            if self.file_outputs and is_rank_zero:
                 value = export_agent_files(value, self.file_outputs, ctx)
             return _package(value, ctx)
 

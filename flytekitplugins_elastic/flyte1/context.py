@@ -31,6 +31,7 @@ from flytekit.loggers import user_space_logger
 
 from ..engine.worker import main as worker
 from . import internals
+from .node_paths import own_working_directory
 from .storage import OUR_CHECKPOINTS, Storage
 
 _IMPORTED_BY = os.getpid()
@@ -80,7 +81,7 @@ class WorkerContext:
         current, previous = self.checkpoint_paths
         params = ExecutionParameters(
             execution_date=self.execution_date,
-            tmp_dir=self.working_directory,
+            tmp_dir=own_working_directory(self.working_directory),
             stats=get_stats(StatsConfig.auto(), *self.stats_scope) if self.stats_scope else MockStats(),
             execution_id=self.execution_id,
             logging=user_space_logger,

@@ -28,6 +28,7 @@ from .context import share_downloads
 from .storage import blob_location, lasting_location, ledger_location
 
 LOCAL_NODES = "FLYTE_ELASTIC_LOCAL_NODES"
+SEPARATE_FOLDERS = "FLYTE_ELASTIC_SEPARATE_FOLDERS"
 GRACE = "FLYTE_ELASTIC_GRACE_SECONDS"
 MAX_LOCAL_WORKERS = 64
 WORKER_LIBRARIES = (
@@ -57,19 +58,19 @@ class Placement:
     """Why this node cannot run workers. Other nodes may be able to."""
 
     def work(self, ctx: FlyteContext, prepare: Callable[[], Call]) -> Work:
-        path: str | None = None
+        call: Call | None = None
 
         def prepare_if_fit() -> Call:
-            nonlocal path
+            nonlocal call
             if self.problem:
                 raise SetupError(self.problem)
-            path = (call := prepare()).checkpoint_path
-            return call
+            return (call := prepare())
 
         def locate() -> BlobLocation | None:
+            path = call and call.checkpoint_path
             return lasting_location(ctx, path, self.spec.join.job_id, is_on_cluster(ctx)) if path else None
 
-        return Work(prepare_if_fit, share_downloads, locate)
+        return Work(prepare_if_fit, share_downloads, locate, lambda: call and call.directories)
 
 
 def is_on_cluster(ctx: FlyteContext) -> bool:
@@ -209,21 +210,27 @@ def _as_whole_job(task: TaskFacts, ctx: FlyteContext, nodes: NodeRange) -> Place
         endpoint="" if nodes.max == 1 and backend == "c10d" else address,
         max_restarts=int(config.max_restarts),
         expected_nodes=count,
+        needs_first_node=True,
         hosts_store=True,
         local_addr=LOOPBACK,
     ).configured({k: v for k, v in config.rdzv_configs.items() if k not in ("is_host", "rank")}, os.environ)
     env = node_environment(count * workers)
     if nodes.max == 1:
         return Placement(_spec(task, ctx, join, workers, env))
+    are_separate = bool(parse_count(SEPARATE_FOLDERS, os.environ.get(SEPARATE_FOLDERS) or 0))
+    hint = f" They share a working directory, which pods do not: {SEPARATE_FOLDERS}=1 gives each its own."
     logger.warning(
         "nnodes=%r, but no operator started this process (no PET_* variables): simulating %s on this machine. "
-        "%s picks another count.",
+        "%s picks another count.%s",
         *(config.nnodes, f"{count} nodes" if count > 1 else "1 node", LOCAL_NODES),
+        hint if count > 1 and not are_separate else "",
     )
     joins = [
         replace(join, name=f"node-{i}", number=i, hosts_store=i == 0, takes_rank_zero=i == 0) for i in range(count)
     ]
     specs = [_spec(task, ctx, each, workers, env | own) for each, own in zip(joins, gpus, strict=True)]
+    if are_separate:
+        specs[1:] = [replace(spec, own_folder=ctx.file_access.get_random_local_path()) for spec in specs[1:]]
     return Placement(replace(specs[0], simulated=specs[1:], starts_etcd=backend == "etcd-v3"))
 
 

@@ -32,6 +32,8 @@ def run_task(task: TaskFacts, ctx: FlyteContext, prepare: Callable[[], Call]) ->
     reporter.finish()
     if outcome.failure:
         raise _error_of(outcome, ctx)
+    if outcome.result is None and placement.is_local:
+        raise RuntimeError("The job finished without this node, and only this one can return its result: see the log.")
     if outcome.result is None:
         logger.info("the job has finished, and rank 0's node has its result")
         raise SystemExit(0)

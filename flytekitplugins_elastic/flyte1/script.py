@@ -10,10 +10,10 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from flytekit import FlyteDirectory, FlyteFile, TaskMetadata
-from flytekit.core.context_manager import FlyteContextManager
+from flytekit import FlyteDirectory, FlyteFile, TaskMetadata, current_context
 from flytekit.core.interface import Interface
 from flytekit.core.python_function_task import PythonInstanceTask
 from flytekit.extras.tasks.shell import OutputLocation
@@ -22,6 +22,7 @@ from ..config import Elastic
 from ..engine.worker.failures import SetupError
 from ..engine.worker.programs import Program
 from . import arguments, shipping
+from .node_paths import Place, Roots
 from .task import ElasticTask
 
 
@@ -30,7 +31,8 @@ class ElasticScript(ElasticTask, PythonInstanceTask[Elastic]):
 
     `args` may hold `{inputs.NAME}`, `{outputs.NAME}` and torchrun's `${local_rank}`. `outputs` maps
     names to `FlyteFile` or `FlyteDirectory`, or lists `OutputLocation`s for a script that picks its
-    own paths. `pass_local_rank` adds the `--local-rank=N` of `torch.distributed.launch`.
+    own paths. `pass_local_rank` adds the `--local-rank=N` of `torch.distributed.launch`. `cwd` is the
+    folder that the program runs in.
     """
 
     is_program = True
@@ -46,6 +48,7 @@ class ElasticScript(ElasticTask, PythonInstanceTask[Elastic]):
         inputs: Mapping[str, type] | None = None,
         outputs: Mapping[str, type] | Sequence[OutputLocation] = (),
         pass_local_rank: bool = False,
+        cwd: str | os.PathLike[str] | None = None,
         task_config: Elastic | None = None,
         **kwargs: Any,
     ) -> None:
@@ -53,7 +56,10 @@ class ElasticScript(ElasticTask, PythonInstanceTask[Elastic]):
             raise ValueError(f"ElasticScript {name!r} needs exactly one of script=, module= and executable=.")
         if isinstance(args, str):
             raise ValueError(f"args={args!r} is not valid: use a list with one word in each item.")
-        self._program = _locate(script, module, executable, _defining_folder())
+        folder = _defining_folder()
+        self._program = _locate(script, module, executable, folder)
+        if cwd is not None:
+            self._program = replace(self._program, cwd=os.path.normpath(os.path.join(folder, cwd)))
         self._args = [*(["--local-rank=${local_rank}"] if pass_local_rank else []), *map(str, args)]
         self._outputs = _declare(outputs)
         input_names = [f"inputs.{each}" for each in inputs or {}]
@@ -64,20 +70,40 @@ class ElasticScript(ElasticTask, PythonInstanceTask[Elastic]):
 
     def execute(self, **inputs: Any) -> Any:
         values: dict[str, str | list[str]] = {}
+        directories: list[Place] = []
 
         def prepare() -> tuple[Any, dict[str, Any]]:
             program = _confirm(self._program)
             values.update({f"inputs.{name}": arguments.as_words(value) for name, value in inputs.items()})
-            values.update({f"outputs.{output.var}": _place(output, values) for output in self._outputs})
-            return _run, {"program": program, "templates": self._args, "values": values}
+            places, roots = {}, Roots.here(folder := _working_directory())
+            for output in self._outputs:
+                path = values[f"outputs.{output.var}"] = _place(output, values, program.cwd or "", folder)
+                place = places[output.var] = roots.place_of(path)
+                directories.extend([place] if issubclass(output.var_type, FlyteDirectory) else [])
+            made = {output.var: places[output.var] in directories for output in self._outputs if not output.location}
+            outputs = {name: (place, made.get(name)) for name, place in places.items()}
+            return _run, {"program": program, "templates": self._args, "values": values, "outputs": outputs}
 
-        self.run_on_workers(inputs, prepare)
+        self.run_on_workers(inputs, prepare, directories)
         collected = [_collect(output, str(values[f"outputs.{output.var}"])) for output in self._outputs]
         return tuple(collected) if len(collected) > 1 else next(iter(collected), None)
 
 
-def _run(program: Program, templates: list[str], values: arguments.Values) -> None:
+def _run(
+    program: Program, templates: list[str], values: arguments.Values, outputs: Mapping[str, tuple[Place, bool | None]]
+) -> None:
+    """Each output has its place, and whether it is a directory if the path is ours to make."""
+    roots = Roots.here(_working_directory())
+    for name, (place, is_directory) in outputs.items():
+        values = {**values, f"outputs.{name}": (path := roots.path_of(place))}
+        if is_directory is not None:
+            os.makedirs(path if is_directory else os.path.dirname(path), exist_ok=True)
     program.run(arguments.fill(templates, values, os.environ["LOCAL_RANK"]))
+
+
+def _working_directory() -> str:
+    folder = current_context().working_directory
+    return str(getattr(folder, "name", folder))
 
 
 def _with_metadata(options: dict[str, Any]) -> dict[str, Any]:
@@ -119,14 +145,16 @@ def _locate(script: object, module: str | None, executable: object, folder: str)
 
 def _confirm(program: Program) -> Program:
     """On the node that runs it, and before any worker starts."""
+    if program.cwd and not os.path.isdir(program.cwd):
+        raise SetupError(f"cwd={program.cwd!r} does not exist on this node: put it in the image or the project.")
     if program.form == "executable":
         if path := shutil.which(program.target):
-            return Program("executable", path)
+            return replace(program, target=os.path.abspath(path))
         raise SetupError(f"executable={program.target!r} is not on PATH, or may not be executed.")
     if program.form == "script" and not os.path.isfile(program.target):
         raise SetupError(f"script={program.target!r} does not exist on this node: put it in the image or the project.")
     if program.form == "module":
-        program = Program("module", program.target, (os.getcwd(), *program.search_path))
+        program = replace(program, search_path=(program.cwd or os.getcwd(), *program.search_path))
         if not _is_importable(program.target, [*program.search_path, *sys.path]):
             raise SetupError(
                 f"module={program.target!r} cannot be found: install it, or put it beside the task's file."
@@ -153,15 +181,12 @@ def _declare(outputs: Mapping[str, type] | Sequence[OutputLocation]) -> list[Out
     return declared
 
 
-def _place(output: OutputLocation, values: arguments.Values) -> str:
+def _place(output: OutputLocation, values: arguments.Values, cwd: str, working_directory: str) -> str:
     if output.location:
-        return os.path.abspath(arguments.fill([str(output.location)], values)[0])
-    sandbox = FlyteContextManager.current_context().file_access.local_sandbox_dir
-    path = os.path.join(tempfile.mkdtemp(dir=sandbox), output.var)
-    if issubclass(output.var_type, FlyteDirectory):
-        os.mkdir(path)
-        return path
-    return f"{path}.{output.var_type.extension()}".rstrip(".")
+        return os.path.abspath(os.path.join(cwd, arguments.fill([str(output.location)], values)[0]))
+    os.makedirs(working_directory, exist_ok=True)
+    path = os.path.join(tempfile.mkdtemp(prefix="outputs-", dir=working_directory), output.var)
+    return path if issubclass(output.var_type, FlyteDirectory) else f"{path}.{output.var_type.extension()}".rstrip(".")
 
 
 def _collect(output: OutputLocation, path: str) -> Any:

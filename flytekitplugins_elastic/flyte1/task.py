@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flytekit import PythonFunctionTask
@@ -25,6 +26,8 @@ from .context import WorkerContext
 from .dispatch import current_dispatch
 from .entrypoint import Entrypoint
 from .errors import WorkerFailedError
+from .node_paths import Place
+from .output_directories import OutputDirectories, may_hold_directories
 from .placement import TaskFacts, is_on_cluster
 from .pod import run_pod
 from .run import run_task
@@ -95,15 +98,28 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         return super().dispatch_execute(ctx, input_literal_map)
 
     def run_on_workers(
-        self, inputs: dict[str, Any], prepare: Callable[[], tuple[Callable[..., Any], dict[str, Any]]]
+        self,
+        inputs: dict[str, Any],
+        prepare: Callable[[], tuple[Callable[..., Any], dict[str, Any]]],
+        declared: Sequence[Place] | None = None,
     ) -> Any:
-        """`prepare` gives the function that each worker calls, and its arguments."""
+        """`prepare` gives the function that each worker calls, and its arguments. It may fill `declared`.
+
+        Those are the output directories, for a function that does not return them.
+        """
         ctx = FlyteContextManager.current_context()
         self._take_over_pod(ctx)  # A map task calls `execute` directly.
 
         def prepare_call() -> Call:
             path = checkpoint_path.resolve(self._facts(ctx).config, inputs)
-            return Call(*prepare(), WorkerContext.capture(ctx), path, file_outputs(self.python_interface.outputs))
+            context, outputs = WorkerContext.capture(ctx), self.python_interface.outputs
+            call = Call(*prepare(), context, path, file_outputs(outputs))
+            if not any(map(may_hold_directories, outputs.values())):
+                return call
+            record = ctx.file_access.get_random_local_path()
+            directories = OutputDirectories(context.working_directory, record, declared)
+            types = tuple(outputs.values()) if declared is None else ()
+            return replace(call, directories=directories, output_types=types)
 
         if dispatch := current_dispatch.get():
             return dispatch.pause(prepare_call())

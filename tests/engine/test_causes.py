@@ -197,3 +197,14 @@ def test_containers_that_keep_dying_are_excluded_while_the_minimum_allows(new_jo
     pattern = r"job-worker-\d has died 3 times .* ran out of memory\. It last used [1-9][\d,]* MiB of [1-9][\d,]* MiB"
     assert re.search(pattern, verdict.error.message)
     assert (verdict.recoverable, len(script.events("out of memory"))) == (False, 7)
+
+
+def test_a_local_run_keeps_the_node_that_gets_its_result(monkeypatch):
+    monkeypatch.setenv("FLYTE_ELASTIC_LOCAL_NODES", "3")
+
+    @task(task_config=Elastic(nnodes="2:3", max_restarts=2))
+    def size() -> str:
+        assert os.environ["RANK"] != "0" or os.environ["TORCHELASTIC_RESTART_COUNT"] == "2"
+        return os.environ["WORLD_SIZE"]
+
+    assert size() == "3"

@@ -1,6 +1,7 @@
 """Notebooks, debuggers, preloading, and Flyte's other ways to call a task."""
 
 import os
+import re
 import sys
 import uuid
 
@@ -96,7 +97,7 @@ def preloading(tmp_path, monkeypatch):
 
         @task(task_config=Elastic(start_method="forkserver", preload=[name]))
         def look() -> str:
-            return sys.modules[name].VALUE
+            return __import__(name).VALUE
 
         return look
 
@@ -112,14 +113,25 @@ def test_a_preloaded_library_is_imported_again_when_a_variable_that_it_read_chan
     assert look().startswith("red")
 
 
+def test_a_library_that_cannot_be_imported_is_refused_by_name(preloading):
+    with pytest.raises(SetupError, match=r"preload='library_\w+' cannot be imported: ModuleNotFoundError"):
+        preloading("import nowhere")()
+
+
 @pytest.mark.parametrize(
-    ("source", "message"),
+    ("source", "why"),
     [
-        ("VALUE = os.environ.get('LOCAL_RANK', '0')", "reads LOCAL_RANK at import"),
-        ("import torch; torch.cuda._initialized = True", "starts CUDA at import"),
-        ("import nowhere", "cannot be imported: ModuleNotFoundError"),
+        ("os.environ.get('LOCAL_RANK')", "reads LOCAL_RANK"),
+        ("import sys, types; sys.modules.setdefault('torch', types.SimpleNamespace(cuda=CUDA))", "starts CUDA"),
+        ("import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()", "starts a thread"),
+        ("import subprocess as s; CAT = s.Popen(['cat'], stdin=s.PIPE)", "starts a process"),
+        ("LOG = open(__file__)", "opens a file"),
+        ("import signal; signal.signal(signal.SIGTERM, lambda *_: os._exit(1))", "sets a handler"),
+        ("import random; random.seed(0)", "seeds or draws"),
     ],
 )
-def test_a_library_that_cannot_be_preloaded_is_refused_by_name(preloading, source, message):
-    with pytest.raises(SetupError, match=f"preload='library_\\w+' {message}"):
-        preloading(source)()
+def test_a_library_that_a_fork_would_change_is_left_to_each_worker(preloading, caplog, source, why):
+    cuda = "class CUDA: is_initialized = lambda: True"
+    guarded = f"if 'GROUP_RANK' not in {{*os.environ}}: {source}" if "CUDA" in why else source
+    assert preloading(f"{cuda}\n{guarded}\nVALUE = str('RANK' in {{*os.environ}})")() == "True"
+    assert re.search(rf"preload='library_\w+' {why}.* at import, so it is not preloaded", caplog.text)

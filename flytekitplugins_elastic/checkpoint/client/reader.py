@@ -10,8 +10,9 @@ import torch
 
 from ...log import logger
 from ..format import classes, layout
-from ..format.builder import Builder, Path, path_text
+from ..format.builder import Builder, Path, path_text, tag_of
 from ..format.messages import Borrow, Key, Outline, Preview, Release, Resume
+from ..format.tree import MAPPINGS
 from .connection import Client
 from .filler import Filler, only_keys
 
@@ -24,6 +25,13 @@ class Reader:
         if "shard" in self._step.kinds and into is None and not self._is_source:
             raise ValueError("This checkpoint has DTensors: use checkpoint.load(into=state), with the state as saved.")
         return self.read(Key(self._step, "state"), into, "state")
+
+    def read_keys(self, keys: Container[str]) -> dict[str, Any]:
+        with self._borrowed(Key(self._step, "state")) as fd:
+            skeleton, views = layout.read_views(fd)
+            items = zip(skeleton[1], skeleton[2], strict=True) if tag_of(skeleton) in MAPPINGS else ()
+            filler = Filler(views, joins_shards=False)
+            return {key: filler.build(node, ("state",)) for key, node in items if type(key) is str and key in keys}
 
     def read(self, key: Key, into: Any, name: str) -> Any:
         if into is None and not (key.kind == "state" and "shard" in self._step.kinds):

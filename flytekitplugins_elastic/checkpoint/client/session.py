@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+from collections.abc import Container, Sequence
 from typing import Any
 
 import msgspec
@@ -32,7 +33,7 @@ class Session:
         self._targets: dict[int, layout.Target] = {}
         self._scratch: dict[Kind, layout.Scratch] = {}
 
-    def save(self, state: Any, step: int, per_rank: Any = None) -> None:
+    def save(self, state: Any, step: int, per_rank: Any = None, uncompared: Sequence[str] = ()) -> None:
         client, version = self.client, self._version_of(step)
         parts: dict[Kind, Flat] = {"state": Flat(state)}
         if per_rank is not None:
@@ -46,7 +47,7 @@ class Session:
         saved = Step(version, client.world_size, tuple(parts))
         self._saves += 1
         if self._compares and is_compared(self._saves):
-            self._compare(saved, parts["state"])
+            self._compare(saved, parts["state"], uncompared)
         if client.local_rank:
             del parts["state"]  # The node needs it once.
         self._write(saved, parts)
@@ -59,6 +60,11 @@ class Session:
         self._chosen = resume if is_chosen else None
         self._may_go_back |= is_chosen
         return state
+
+    def load_keys(self, keys: Container[str]) -> dict[str, Any] | None:
+        """Those of these keys that the newest state has, without the cost of the rest."""
+        resume = self._find(None, None)
+        return Reader(self.client, resume).read_keys(keys) if resume else None
 
     def load_per_rank(self, into: Any = None, source: Any = None, step: int | None = None) -> Any:
         resume = self._chosen if self._chosen and source is None and step is None else self._find(source, step)
@@ -99,8 +105,9 @@ class Session:
             )
         return Version(last.round, last.rewinds + (step < last.step), step, last.repeat + 1 if step == last.step else 0)
 
-    def _compare(self, saved: Step, state: Flat) -> None:
-        own, rank = fingerprint(state), self.client.rank
+    def _compare(self, saved: Step, state: Flat, uncompared: Sequence[str]) -> None:
+        skipped, rank = tuple(f"state[{key!r}]" for key in uncompared), self.client.rank
+        own = {path: summary for path, summary in fingerprint(state).items() if not path.startswith(skipped)}
         digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode([own, saved.kinds]))
         verdict = self.client.ask(m.Compare(saved, rank, self._saves, digest, None if rank else own), m.Verdict)
         if verdict.kind == "differs":

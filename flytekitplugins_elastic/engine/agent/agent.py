@@ -25,11 +25,13 @@ from ..rendezvous.backends import open_membership
 from ..rendezvous.clock import Alarm, now
 from ..rendezvous.stores import RoundStore, cut_off_strangers
 from ..spec import Outcome, Sink, Spec
+from ..worker import transport
 from ..worker.failures import SetupError, describe_exception
 from .environment import worker_specs
 from .group import Group
 from .journal import Journal
 from .life_record import LifeRecord
+from .preloader import Preloader
 from .process import Launcher
 
 CHORE_INTERVAL = 5.0
@@ -76,6 +78,8 @@ class Agent(contextlib.AsyncExitStack):
             self._checkpoints = CheckpointServer(host, spec.uploads, partial(on_loop, self._note_step), is_current)
             stack.callback(self._checkpoints.close)
             stack.push_async_callback(self._release_checkpoint_path)
+            self._preloader = Preloader(spec, self._launcher)
+            stack.push_async_callback(self._preloader.close)
             stack.push_async_callback(self._end_workers)
             stack.callback(start_task("chores", self._do_chores()).cancel)
             self.push_async_exit(stack.pop_all())
@@ -132,7 +136,7 @@ class Agent(contextlib.AsyncExitStack):
                 answer = io.Offered(await self._make_offer())
             case io.StopWorkers(grace), Group() as group:
                 self._checkpoints.let_saves_return()
-                if not await group.stop(grace):
+                if not await group.stop(grace, clean_up_grace=self._spec.join.grace):
                     self._inbox.put_nowait(io.WorkersStopped(group.failure, stuck=True))
                     logger.warning("a worker is still there after SIGKILL: a driver or a disk may be stuck")
                     await group.until_gone()
@@ -214,8 +218,8 @@ class Agent(contextlib.AsyncExitStack):
         specs = worker_specs(
             self._spec, view, node_rank, self.work.result(), {ADDRESS_VARIABLE: self._checkpoints.address}
         )
-        self._group = Group(self._spec.hang_timeout, self._inbox.put_nowait, self._journal.training)
-        self._group.start(self._launcher, specs)
+        self._group = Group(self._preloader, self._spec.hang_timeout, self._inbox.put_nowait, self._journal.training)
+        self._group.start(specs, has_epilogue=len(view.members) > 1 and transport.has_epilogue(self.work.result()))
 
     async def _store_result(self) -> io.Stored | io.StoreFailed:
         try:

@@ -12,6 +12,7 @@ from ..worker.failures import SetupError
 from .process import ProcessSpec
 
 AGENT_PID = "FLYTE_ELASTIC_AGENT_PID"
+MAX_NODES = "FLYTE_ELASTIC_MAX_NODES"
 
 
 def count_gpus() -> int:
@@ -51,10 +52,11 @@ def worker_specs(spec: Spec, view: View, node_rank: int, work: int, extra: Mappi
         "MASTER_PORT": view.members[0].offer.store_port,
         "TORCHELASTIC_RESTART_COUNT": view.restarts,
         "TORCHELASTIC_MAX_RESTARTS": spec.join.max_restarts,
-        "TORCHELASTIC_RUN_ID": spec.join.job_id,
+        "TORCHELASTIC_RUN_ID": spec.join.job_id.replace("/", "-"),  # Programs name files after it.
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_ERROR_FILE": "",  # torch's `@record` then logs, and the exception reaches us as any other.
         AGENT_PID: os.getpid(),
+        MAX_NODES: spec.join.nodes.max,
     }
     env = {**spec.env, **extra, **{name: str(value) for name, value in shared.items()}}
     return [

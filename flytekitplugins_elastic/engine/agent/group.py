@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -19,11 +20,13 @@ from ..rendezvous.clock import Alarm
 from ..spec import Result
 from ..worker.failures import describe_exit
 from ..worker.wire import WorkerEvent
+from .preloader import Preloader
 from .process import Launcher, Process, ProcessSpec, until_gone
 from .stacks import collect_stacks
 
 CLEAN_UP_TIMEOUT = 60.0
 """For exit handlers and threads that outlast the task's function."""
+_EPILOGUE = -1
 
 
 class _Worker:
@@ -32,24 +35,35 @@ class _Worker:
         self.progress = ProgressCounter(process.progress)
         self.returned_at: float | None = None
         self.finished = False
+        self.is_cleaning_up = False
+        """It has crashed by itself, and its exit handlers may be telling a tracker so."""
         self.failure: Failure | None = None
 
 
 class Group:
     def __init__(
-        self, hang_timeout: float | None, on_end: Callable[[WorkersEnded], None], on_progress: Callable[[], None]
+        self,
+        preloader: Preloader,
+        hang_timeout: float | None,
+        on_end: Callable[[WorkersEnded], None],
+        on_progress: Callable[[], None],
     ) -> None:
+        self._preloader = preloader
         self._hang_timeout, self._on_end, self._on_progress = hang_timeout, on_end, on_progress
         self._workers: dict[int, _Worker] = {}
+        self._epilogue: tuple[Launcher, ProcessSpec] | None = None
         self._stopped_at: float | None = None
         self._told: WorkersEnded | None = None
         self._alarm = Alarm(self._review)
 
-    def start(self, launcher: Launcher, specs: Sequence[ProcessSpec]) -> None:
+    def start(self, specs: Sequence[ProcessSpec], has_epilogue: bool) -> None:
         async def start() -> None:
-            await launcher.until_ready()  # The warm process may have been killed since the last round.
-            for spec in () if self._stopped_at else specs:
+            placed = await self._preloader.place(specs)
+            for launcher, spec in () if self._stopped_at else placed:
                 self._workers[spec.rank] = _Worker(Process(launcher, spec, self._on_event))
+            if has_epilogue:
+                spec = dataclasses.replace(specs[0], is_epilogue=True, is_program=False, shown=True, prefix="")
+                self._epilogue = self._preloader.launcher, spec
 
         start_task("workers", start())
 
@@ -66,14 +80,20 @@ class Group:
         self._stopped_at = time.monotonic()
         return await collect_stacks([(w.process, w.progress.beats) for w in self._workers.values() if not w.finished])
 
-    async def stop(self, grace: float) -> bool:
+    async def stop(self, grace: float, clean_up_grace: float = 0) -> bool:
         """Tells whether the workers are gone."""
         self._stopped_at = self._stopped_at or time.monotonic()
         processes = [worker.process for worker in self._workers.values()]
+        spared = [worker.process for worker in self._workers.values() if worker.is_cleaning_up and clean_up_grace]
         for worker in self._workers.values():
-            worker.process.send_signal(signal.SIGKILL if worker.finished else signal.SIGTERM)
+            if worker.process not in spared:
+                worker.process.send_signal(signal.SIGKILL if worker.finished else signal.SIGTERM)
         await until_gone(processes, grace)
-        for process in processes:
+        for process in {*processes} - {*spared}:
+            process.kill()
+        if not await until_gone(spared, max(0, clean_up_grace - grace)):
+            logger.warning("the failed worker's exit handlers have run for %g s: ending it", clean_up_grace)
+        for process in spared:
             process.kill()
         return await until_gone(processes, KILL_TIMEOUT)
 
@@ -86,10 +106,13 @@ class Group:
             self._workers.popitem()[1].process.close()
 
     def _on_event(self, process: Process, event: WorkerEvent) -> None:
-        spec, worker = process.spec, self._workers.get(process.spec.rank)
+        spec = process.spec
+        worker = self._workers.get(_EPILOGUE if spec.is_epilogue else spec.rank)
         if worker is None or worker.failure:
             return
-        if event.kind == "progress":
+        if event.kind in ("imported", "mismatch"):
+            self._preloader.hear(spec, event)
+        elif event.kind == "progress":
             self._on_progress()
         elif event.kind == "returned":
             worker.returned_at = time.monotonic()
@@ -101,6 +124,7 @@ class Group:
                 event.number, spec.rank, spec.host, output, process.abort_reason, spec.is_program
             )
             worker.failure = replace(failure, output=output)
+            worker.is_cleaning_up = event.kind == "failed" and not failure.symptom
         self._review()
 
     def _is_success(self, worker: _Worker, status: int) -> bool:
@@ -116,6 +140,9 @@ class Group:
             return
         deadlines = [deadline for worker in self._workers.values() if (deadline := self._check_clock(worker))]
         self._alarm.set(min(deadlines, default=None))
+        if self._epilogue and all(worker.finished for worker in self._workers.values()):
+            (launcher, spec), self._epilogue = self._epilogue, None
+            self._workers[_EPILOGUE] = _Worker(Process(launcher, spec, self._on_event))
         news = WorkersEnded(self.failure)
         if news != self._told and (news.failure or all(worker.finished for worker in self._workers.values())):
             self._told = news

@@ -52,6 +52,8 @@ class ProcessSpec:
     shown: bool = True
     reads_stdin: bool = False
     is_program: bool = False
+    tells_imports: bool = False
+    is_epilogue: bool = False
     extra_fds: Sequence[int] = ()
 
 
@@ -163,7 +165,7 @@ class Process:
                     os.killpg(self.pid, signal.SIGKILL)
             self._on_event(self, WorkerEvent("exit", -signal.SIGKILL, time=time.monotonic()))
         self._reap()
-        start_task("reaper", _reap_orphans(self._supervisor_pid, self.pid))
+        start_task("reaper", reap_orphans(self._supervisor_pid, self.pid))
         self.gone.set_result(None)
 
     def _event_reader(self) -> Callable[[bytes], None]:
@@ -194,7 +196,7 @@ async def until_gone(processes: Sequence[Process], timeout: float | None) -> boo
     return not waiting or not (await asyncio.wait(waiting, timeout=timeout))[1]
 
 
-async def _reap_orphans(supervisor_pid: int | None, worker_pid: int | None) -> None:
+async def reap_orphans(supervisor_pid: int | None, worker_pid: int | None) -> None:
     """As a container's process 1, the agent inherits the children of a killed warm process or supervisor."""
     for target in filter(None, (supervisor_pid, worker_pid and -worker_pid)):
         with contextlib.suppress(ChildProcessError):
@@ -212,9 +214,8 @@ def _open_stdin(inherit: bool) -> int:
 
 def _write_surroundings(spec: ProcessSpec) -> int:
     path = [str(entry) for entry in sys.path]
-    surroundings = Surroundings(
-        dict(spec.env), os.getcwd(), path, sys.argv, os.getpid(), spec.rank, spec.host, spec.is_program
-    )
+    traits = spec.is_program, spec.tells_imports, spec.is_epilogue
+    surroundings = Surroundings(dict(spec.env), os.getcwd(), path, sys.argv, os.getpid(), spec.rank, spec.host, *traits)
     fd = memory_file("surroundings")
     os.write(fd, surroundings.encode())
     return fd

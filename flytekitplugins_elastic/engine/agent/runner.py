@@ -24,7 +24,7 @@ from .console import Console
 from .local_etcd import local_etcd
 from .process import Launcher
 from .signals import signals_as_events
-from .simulated_nodes import simulated_nodes
+from .simulated_nodes import enter_own_folder, simulated_nodes
 from .start_methods import StartMethod, start_method_from
 
 
@@ -77,7 +77,7 @@ def _run_simulated_node(spec: Spec) -> None:
     work, *shared_fds = worker.extra_fds
     method = start_method_from(spec.start_method, shared_fds)
     try:
-        outcome = run_node(spec, partial(os.dup, work), lambda: None, Sink(), method)
+        outcome = run_node(enter_own_folder(spec), partial(os.dup, work), lambda: None, Sink(), method)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # It is ending already.
     if outcome.kind in ("evicted", "left"):

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
+import shutil
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from ...log import logger
-from ...threads import start_task
+from ...threads import in_thread, start_task
 from ..protocol.leader import KILL_TIMEOUT
-from ..spec import Spec
+from ..spec import OWN_FOLDER, Spec
 from ..worker import transport
 from ..worker.wire import WorkerEvent
 from .agent import Agent
@@ -21,6 +24,16 @@ from .process import Launcher, Process, ProcessSpec, until_gone
 MAX_NODE_RESTARTS = 10
 """For each node, as the default backoff limit on a cluster."""
 EXIT_TIMEOUT = 5.0
+
+
+def enter_own_folder(spec: Spec) -> Spec:
+    """In the node's own process."""
+    if spec.own_folder is None:
+        return spec
+    sys.path[:] = map(os.path.abspath, sys.path)
+    os.makedirs(current := os.path.join(spec.own_folder, "current"))
+    os.chdir(current)
+    return replace(spec, env={**spec.env, OWN_FOLDER: spec.own_folder})
 
 
 class _SimulatedNode:
@@ -45,6 +58,7 @@ class _SimulatedNode:
                 process = ProcessSpec(main.fileno(), spec.env, prefix="", extra_fds=shared)
                 self._process = Process(launcher, process, self._on_event)
             await asyncio.shield(self._process.gone)
+            await self._wipe()
             if start == MAX_NODE_RESTARTS and not self._is_over:
                 logger.warning("%s has ended %d times, and is not started again", spec.join.name, start + 1)
 
@@ -61,6 +75,11 @@ class _SimulatedNode:
             await until_gone([process], EXIT_TIMEOUT)
             process.close()
             await until_gone([process], KILL_TIMEOUT)
+            await self._wipe()
+
+    async def _wipe(self) -> None:
+        if self._spec.own_folder:
+            await in_thread("wipe", partial(shutil.rmtree, self._spec.own_folder, ignore_errors=True))
 
     def _on_event(self, process: Process, event: WorkerEvent) -> None:
         if event.kind == "returned":

@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import contextvars
 import gc
-import json
 import os
 import select
 import socket
@@ -24,9 +23,9 @@ import msgspec
 
 from ...log import logger
 from ...threads import start_thread
-from ..worker import interpreter, supervisor
+from ..worker import interpreter, supervisor, warm
+from ..worker.cold_start import python_command
 from ..worker.failures import SetupError
-from ..worker.warm import Readiness
 
 IMPORT_TIMEOUT = 600
 MAX_WARM_PROCESSES = 2
@@ -62,7 +61,8 @@ class StartMethod(ABC):
 
 class SpawnMethod(StartMethod):
     def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
-        return _python("supervisor", [str(fd) for fd in fds], fds, env).wait
+        command = python_command("supervisor", [str(fd) for fd in fds], sys.path)
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=env, pass_fds=fds).wait
 
 
 class ForkMethod(StartMethod):
@@ -109,24 +109,26 @@ class WarmMethod(StartMethod):
         self.shared_fds = (control.fileno(),)
 
     def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
-        socket.send_fds(self._control, [b"f"], fds)
+        self.ask(warm.START_WORKER, fds)
         return lambda: None
+
+    def ask(self, request: bytes, fds: Sequence[int]) -> None:
+        socket.send_fds(self._control, [request], fds)
 
 
 class _WarmProcess(WarmMethod):
     def __init__(self, required: Sequence[str], preload: Sequence[str], env: Mapping[str, str]) -> None:
         self._modules, self._env, self._lock = (tuple(required), tuple(preload)), dict(env), threading.Lock()
+        self._preload = list(preload)
         self._launch()
 
     def _launch(self) -> None:
         ours, theirs = socket.socketpair()
         super().__init__(ours)
-        required, preload = self._modules
         with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid()), " ".join(required), *preload]
-            self._process = _python("warm", arguments, [theirs.fileno()], self._env)
-        self._readiness: Readiness | None = None
-        self._received = b""
+            self._process = start_warm_process(theirs, self._modules[0], self._preload, self._env)
+        self._readiness: warm.Readiness | None = None
+        self._received, self._problem = b"", ""
 
     def suits(self, required: Sequence[str], preload: Sequence[str], env: Mapping[str, str]) -> bool:
         if self._modules != (tuple(required), tuple(preload)) or self._process.poll() is not None:
@@ -137,30 +139,44 @@ class _WarmProcess(WarmMethod):
         after_imports = self._env | self._readiness.variables_set
         names = {*native, *self._readiness.variables_read} - _NOT_SETTINGS
         same = all(env.get(name) in (self._env.get(name), after_imports.get(name)) for name in names)
-        return same and not self._readiness.problem
+        return same and not self._problem
 
     @property
     def is_ready(self) -> bool:  # type: ignore[override]
-        return self._readiness is not None and not self._readiness.problem and self._process.poll() is None
+        return self._readiness is not None and not self._problem and self._process.poll() is None
 
     def wait_until_ready(self) -> None:
         with self._lock:
             self._relaunch_if_ended()
-            readiness = self._readiness = self._readiness or self._read_readiness()
-        if readiness.problem:
-            raise SetupError(readiness.problem)
+            while self._readiness is None:
+                self._take(self._read_readiness())
+            if self._problem:
+                raise SetupError(self._problem)
+
+    def _take(self, readiness: warm.Readiness) -> None:
+        trouble = readiness.trouble
+        if trouble and not trouble.is_error:
+            logger.warning("preload=%r %s, so it is not preloaded", trouble.module, trouble.why)
+            self._preload.remove(trouble.module)
+            self.stop()
+            self._control.close()
+            return self._launch()
+        if trouble:
+            label = f"preload={trouble.module!r}" if trouble.module in self._preload else trouble.module
+            self._problem = f"{label} {trouble.why}"
+        self._readiness = readiness
 
     def revive(self) -> None:
         if self._lock.acquire(blocking=False):
             try:
-                if self._process.poll() is not None and self._readiness and not self._readiness.problem:
+                if self._process.poll() is not None and self._readiness and not self._problem:
                     self._relaunch_if_ended()
             finally:
                 self._lock.release()
 
     def _relaunch_if_ended(self) -> None:
         if self._process.poll() is not None and self._readiness:
-            if not self._readiness.problem:
+            if not self._problem:
                 logger.warning("the warm process ended with status %d: starting another", self._process.returncode)
             self._control.close()
             self._launch()
@@ -169,22 +185,22 @@ class _WarmProcess(WarmMethod):
         self._process.kill()
         self._process.wait()
 
-    def _read_readiness(self) -> Readiness:
+    def _read_readiness(self) -> warm.Readiness:
         modules = ", ".join(name for group in self._modules for name in group)
         deadline = time.monotonic() + IMPORT_TIMEOUT
         while not self._received.endswith(b"\n"):
-            if not _is_readable(self._control, 30):
+            if not is_readable(self._control, 30):
                 if time.monotonic() > deadline:
                     self.stop()
-                    return Readiness(problem=f"Importing {modules} took over {IMPORT_TIMEOUT} s.")
+                    self._problem = f"Importing {modules} took over {IMPORT_TIMEOUT} s."
+                    return warm.Readiness()
                 logger.info("waiting for the warm process to import %s", modules)
             elif data := self._control.recv(65536):
                 self._received += data
             else:
-                return Readiness(
-                    problem=f"The warm process ended with status {self._process.wait()} importing {modules}."
-                )
-        return msgspec.json.decode(self._received, type=Readiness)
+                self._problem = f"The warm process ended with status {self._process.wait()} importing {modules}."
+                return warm.Readiness()
+        return msgspec.json.decode(self._received, type=warm.Readiness)
 
 
 _warm_processes: list[_WarmProcess] = []
@@ -197,19 +213,20 @@ def start_method_for(
     """Returns at once. A warm process imports in the background, and is kept for later calls."""
     if method in ("spawn", "fork"):
         return start_method_from(method, ())
-    required = ("torch", "torch._dynamo", *libraries) if method == "warm" else ()
+    # In the order of a new worker, where the front end's first module is loaded before torch is.
+    required = (*libraries[:1], "torch", "torch._dynamo", *libraries[1:]) if method == "warm" else ()
     with _warm_lock:
-        warm = next((process for process in _warm_processes if process.suits(required, preload, env)), None)
-        if warm is None:
-            warm = _WarmProcess(required, preload, env)
+        chosen = next((process for process in _warm_processes if process.suits(required, preload, env)), None)
+        if chosen is None:
+            chosen = _WarmProcess(required, preload, env)
         else:
-            _warm_processes.remove(warm)
-        _warm_processes.append(warm)
+            _warm_processes.remove(chosen)
+        _warm_processes.append(chosen)
         # One that is still in use lives on with its user, and ends when its socket is collected.
         for evicted in _warm_processes[:-MAX_WARM_PROCESSES]:
             _warm_processes.remove(evicted)
             start_thread("reaper", evicted._process.wait)
-    return warm
+    return chosen
 
 
 def start_method_from(method: str, shared_fds: Sequence[int]) -> StartMethod:
@@ -232,19 +249,17 @@ def _reap(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-def _is_readable(connection: socket.socket, timeout: float) -> bool:
+def is_readable(connection: socket.socket, timeout: float) -> bool:
     poller = select.poll()
     poller.register(connection, select.POLLIN)
     return bool(poller.poll(timeout * 1000))
 
 
-def _python(module: str, arguments: list[str], fds: Sequence[int], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    name = f"{supervisor.__package__}.{module}"
-    code = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {name} import main; main()"
+def start_warm_process(
+    control: socket.socket, required: Sequence[str], preload: Sequence[str], env: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    command = python_command("warm", [str(control.fileno()), str(os.getpid()), " ".join(required), *preload], sys.path)
+    # A session of its own is out of reach of Ctrl-C.
     return subprocess.Popen(
-        [sys.executable, "-u", "-c", code, json.dumps([str(entry) for entry in sys.path]), *arguments],
-        stdin=subprocess.DEVNULL,
-        env=env,
-        pass_fds=fds,
-        start_new_session=module == "warm",  # Out of reach of Ctrl-C. A supervisor starts its own.
+        command, stdin=subprocess.DEVNULL, env=env, pass_fds=[control.fileno()], start_new_session=True
     )

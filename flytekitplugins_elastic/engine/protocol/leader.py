@@ -291,6 +291,8 @@ class _Turn:
         self._change(strike=node and Strike(node.id, step))
         if not (node and last and last.node_id == node.id and step <= last.step):
             return
+        if self.rules.needs_first_node and node.number == 0:
+            return
         if sum(member.node.id != node.id for member in self.nodes.ready()) >= self.rules.min_nodes:
             why = f"the first cause was on {node.name} twice running, with no progress between"
             self._exclude(Exclusion(node.id, node.name, "failures", why))

@@ -107,6 +107,7 @@ def _rules_of(spec: JoinSpec, mandate: Mandate) -> LeaderRules:
         last_call=spec.timeouts.last_call,
         silence=spec.timeouts.silence,
         grace=spec.grace,
+        needs_first_node=spec.needs_first_node,
         static=spec.backend == "static",
         arbiter=mandate.arbiter,
         may_resign=mandate.may_resign,

@@ -10,22 +10,31 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NoReturn
 
 import msgspec
 
 from ... import progress
-from . import failures, interpreter, torch_workarounds, transport
+from ...system import read_all
+from . import cold_start, failures, interpreter, torch_workarounds, transport, user_modules
+from .imports import hook, loader
+from .imports.footprint import Footprint
+from .imports.recorder import Recorder
 from .wire import Descriptors, Surroundings, WorkerEvent
 
 DUMP_STACKS = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 LINGER = 1.0
 """A rank that closed its sockets at once could fail a peer that is still in the last collective."""
+THREAD_GRACE = 0.25
+"""After a failure. A thread that waits for the failed one would never end."""
 
 extra_fds: Sequence[int] = ()
 _events_fd: int | None = None
+_events_lock = threading.RLock()
 
 
 def remove_afterwards(*folders: str) -> None:
@@ -36,7 +45,14 @@ def remove_afterwards(*folders: str) -> None:
 def tell(event: WorkerEvent) -> None:
     assert _events_fd is not None, "only a worker has an agent"
     _flush()
-    os.write(_events_fd, msgspec.json.encode(event) + b"\n")
+    with _events_lock, open(_events_fd, "wb", closefd=False) as events:
+        events.write(msgspec.json.encode(event) + b"\n")
+
+
+def main() -> NoReturn:
+    """Where a worker that starts over comes in."""
+    descriptors = Descriptors(*map(int, sys.argv[2:]))
+    run(Surroundings.decode(read_all(descriptors.surroundings)), descriptors, (), forked_from_caller=False)
 
 
 def run(
@@ -48,14 +64,10 @@ def run(
         _adopt(surroundings, descriptors)
         _reseed(keep_chosen_seed=forked_from_caller)
         progress.report_to(progress.ProgressCounter(descriptors.progress), lambda: tell(WorkerEvent("progress")))
-        work = transport.load_work(descriptors.work, reimport_main=not forked_from_caller)
-        torch_workarounds.apply()
-        if surroundings.is_program:
-            _run_program(work)
-        elif surroundings.rank == 0:
-            transport.dump_result(work(), descriptors.result)
+        if surroundings.is_epilogue:
+            transport.load_epilogue(descriptors.work)()
         else:
-            work()
+            _work(surroundings, descriptors, forked_from_caller)
     except BaseException as error:
         if os.getpid() != pid:  # The user's own fork has unwound to here.
             os._exit(failures.exit_status(error))
@@ -64,16 +76,65 @@ def run(
             transport.dump_result(error, descriptors.result)
         with contextlib.suppress(OSError):
             tell(WorkerEvent("failed", failure=failure, time=failed_at))
-        _clean_up()
+        if surroundings.is_program:
+            _call_excepthook(error)
+        _clean_up(_join_threads_briefly)
         os._exit(1)
     tell(WorkerEvent("returned"))
-    _clean_up()
+    _clean_up(interpreter.join_threads)
     tell(WorkerEvent("finished"))
     time.sleep(LINGER)
     os._exit(0)
 
 
+def _work(surroundings: Surroundings, descriptors: Descriptors, forked_from_caller: bool) -> None:
+    torch_workarounds.apply()
+    if surroundings.rank >= 0:
+        _watch_imports(surroundings, descriptors)
+    work = transport.load_work(descriptors.work, reimport_main=not forked_from_caller)
+    if surroundings.is_program:
+        _run_program(work)
+    elif surroundings.rank == 0:
+        transport.dump_result(work(), descriptors.result)
+    else:
+        work()
+
+
+def _watch_imports(surroundings: Surroundings, descriptors: Descriptors) -> None:
+    def on_mismatch(variable: str, library: str) -> None:
+        starts_over = cold_start.can_start_over()
+        tell(WorkerEvent("mismatch", variable=variable, library=library, starts_over=starts_over))
+        if starts_over:
+            cold_start.start_over(surroundings, descriptors)
+
+    def report(imports: list[Footprint]) -> None:
+        with contextlib.suppress(UnicodeError, TypeError):  # What JSON cannot hold is not imported ahead.
+            tell(WorkerEvent("imported", imports=imports))
+
+    if loader.footprints:
+        loader.guard.on_mismatch = on_mismatch
+        hook.listen(loader.guard)
+    if surroundings.tells_imports:
+        hook.listen(Recorder(report, user_modules.own_packages))
+    os.register_at_fork(after_in_child=partial(hook.stop_listening, None))
+
+
+def _call_excepthook(error: BaseException) -> None:
+    """Python's own would only print what the agent is about to."""
+    if sys.excepthook is not sys.__excepthook__ and not isinstance(error, SystemExit):
+        with contextlib.suppress(BaseException):
+            sys.excepthook(type(error), error, error.__traceback__)
+
+
+def _join_threads_briefly() -> None:
+    deadline = time.monotonic() + THREAD_GRACE
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join(max(0, deadline - time.monotonic()))
+
+
 def _run_program(work: Callable[[], object]) -> None:
+    sys.excepthook = sys.__excepthook__  # The front end's libraries may have set theirs.
     try:
         work()
     except SystemExit as ending:
@@ -84,9 +145,10 @@ def _run_program(work: Callable[[], object]) -> None:
 
 def _adopt(surroundings: Surroundings, descriptors: Descriptors) -> None:
     for target, fd in enumerate((descriptors.stdin, descriptors.stdout, descriptors.stderr)):
-        os.dup2(fd, target)
-        os.close(fd)
-    for fd in descriptors[descriptors._fields.index("events") :]:
+        if fd != target:
+            os.dup2(fd, target)
+            os.close(fd)
+    for fd in descriptors.kept_by_the_worker:
         os.set_inheritable(fd, False)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout, sys.stderr = (
@@ -96,7 +158,8 @@ def _adopt(surroundings: Surroundings, descriptors: Descriptors) -> None:
     os.environ.clear()
     os.environ.update(surroundings.env)
     os.chdir(surroundings.cwd)
-    sys.path[:], sys.argv[:] = surroundings.path, surroundings.argv
+    sys.path[:] = [*surroundings.path, *(entry for entry in loader.added_to_path if entry not in surroundings.path)]
+    sys.argv[:] = surroundings.argv
     for entry in sys.path:  # Not the whole cache: freeing it would copy thousands of shared pages.
         sys.path_importer_cache.pop(entry, None)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -125,10 +188,10 @@ def _reseed(keep_chosen_seed: bool) -> None:
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
-def _clean_up() -> None:
+def _clean_up(join_threads: Callable[[], None]) -> None:
     """What Python does at exit, less the second that it takes to tear torch down."""
     with contextlib.suppress(BaseException):
-        interpreter.join_threads()
+        join_threads()
     with contextlib.suppress(BaseException):
         interpreter.run_exit_handlers()
         # Files that the user left open still hold what was written. Preloaded objects are frozen out of this list.

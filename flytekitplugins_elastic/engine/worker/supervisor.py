@@ -28,6 +28,12 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None)
 _prctl = _libc.prctl if sys.platform == "linux" else lambda *_: None
 
+TRACKER_TIMEOUT = 1.0
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
 
 def run(fds: Sequence[int], forked_from_caller: bool = False) -> NoReturn:
     """Takes this process over. Descriptors beyond `Descriptors` are passed on to the work."""
@@ -42,7 +48,7 @@ def run(fds: Sequence[int], forked_from_caller: bool = False) -> NoReturn:
         pid = os.fork()
         if pid == 0:
             os.setpgid(0, 0)
-            _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+            die_with_parent()
             os.close(descriptors.supervisor)
             worker.run(surroundings, descriptors, extra, forked_from_caller)
         for fd in fds[1:]:
@@ -50,7 +56,7 @@ def run(fds: Sequence[int], forked_from_caller: bool = False) -> NoReturn:
         try:
             _supervise(pid, descriptors.supervisor, surroundings)
         finally:
-            _sweep(pid)
+            _sweep()
     except (BrokenPipeError, ConnectionResetError):
         pass  # The agent is gone.
     except BaseException:
@@ -98,16 +104,24 @@ def _reap(worker_pid: int) -> int | None:
             return status if pid else None
 
 
-def _sweep(worker_pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(worker_pid, signal.SIGKILL)
+def _sweep() -> None:
+    """multiprocessing's resource tracker is let finish, since it removes the shared memory that the worker made."""
+    deadline = time.monotonic() + TRACKER_TIMEOUT
     with contextlib.suppress(ChildProcessError):
         while True:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                is_waiting = False
                 for child in psutil.Process().children(recursive=True):
                     with contextlib.suppress(psutil.Error):
-                        child.kill()
-                os.waitpid(-1, 0)
+                        if time.monotonic() < deadline and _is_resource_tracker(child):
+                            is_waiting = True
+                        else:
+                            child.kill()
+                time.sleep(0.005) if is_waiting else os.waitpid(-1, 0)
+
+
+def _is_resource_tracker(process: psutil.Process) -> bool:
+    return any(word.startswith("from multiprocessing.resource_tracker import") for word in process.cmdline())
 
 
 def _tell(agent: int, *events: WorkerEvent) -> None:

@@ -1,8 +1,9 @@
 """Pickles work on its way to a worker, and rank 0's result on its way back.
 
 What a worker can import travels by name, so that module-level code runs there, after `RANK` is set.
-The rest (lambdas, closures, a notebook's classes) travels by value. `torch.save` does the writing,
-since it streams tensors and keeps shared storage shared.
+The rest (lambdas, closures, a notebook's classes) travels by value. `torch.save` writes the tensors,
+since it streams them and keeps shared storage shared. Work keeps them apart, so that a worker loads
+torch no sooner than the user's code would.
 """
 
 from __future__ import annotations
@@ -12,11 +13,12 @@ import linecache
 import marshal
 import os
 import pickle
+import struct
 import sys
 import sysconfig
 import types
 from collections.abc import Callable
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -27,19 +29,28 @@ from .user_modules import WORKER_MAIN, MainScript, import_from, locate
 Reducer = Callable[[Any], Any]
 """As `Pickler.reducer_override`: gives `NotImplemented` for objects that are not its business."""
 
+_HEADER = struct.Struct("<QQ")
+"""Where the tensors start, and where the epilogue does if there is one."""
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 
 _main_script: MainScript | None = None
 _main_is_pending = False
 
 
-def dump_work(work: Callable[[], object], reducer: Reducer | None = None) -> int:
+def dump_work(
+    work: Callable[[], object], reducer: Reducer | None = None, epilogue: Callable[[], object] | None = None
+) -> int:
     fd = memory_file("work")
     try:
         main = _main_script or MainScript.of_this_process()
         with _open(fd, "wb") as file:
+            file.seek(_HEADER.size)
             pickle.dump(main, file)
-            _save(work, file, main, reducer)
+            tensors = _dump_without_tensors(work, file, _pickler(main, reducer))
+            epilogue_at = file.tell() if epilogue else 0
+            pickle.dump(epilogue, file)
+            os.pwrite(fd, _HEADER.pack(file.tell(), epilogue_at), 0)
+            _save(tensors, file, _pickler(main, reducer))
     except BaseException:
         os.close(fd)
         raise
@@ -48,17 +59,44 @@ def dump_work(work: Callable[[], object], reducer: Reducer | None = None) -> int
 
 def load_work(fd: int, reimport_main: bool) -> Callable[[], object]:
     global _main_script, _main_is_pending
+
+    @cache
+    def tensors() -> Any:
+        with _open(fd, "rb") as file:
+            file.seek(_offsets(fd)[0])
+            return _load(file)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: Any) -> Any:
+            return tensors()[index]
+
     with _open(fd, "rb") as file:
+        file.seek(_HEADER.size)
         _main_script = pickle.load(file)
         _main_is_pending = reimport_main and _main_script is not None
-        work: Callable[[], object] = _load(file)
+        work: Callable[[], object] = Unpickler(file).load()
     return work
+
+
+def has_epilogue(fd: int) -> bool:
+    return bool(_offsets(fd)[1])
+
+
+def load_epilogue(fd: int) -> Callable[[], object]:
+    with _open(fd, "rb") as file:
+        file.seek(_offsets(fd)[1])
+        epilogue: Callable[[], object] = pickle.load(file)
+    return epilogue
+
+
+def _offsets(fd: int) -> tuple[int, ...]:
+    return _HEADER.unpack(os.pread(fd, _HEADER.size, 0))
 
 
 def dump_result(value: object, fd: int) -> None:
     os.ftruncate(fd, 0)
     with _open(fd, "wb") as file:
-        _save(value, file, _main_script, None)
+        _save(value, file, _pickler(_main_script, None))
 
 
 def load_result(fd: int) -> Any:
@@ -77,7 +115,7 @@ def find(module: str, path: str | None, name: str) -> Any:
     return reduce(getattr, name.split("."), sys.modules["__main__"])
 
 
-def _save(value: object, file: BinaryIO, main: MainScript | None, reducer: Reducer | None) -> None:
+def _pickler(main: MainScript | None, reducer: Reducer | None) -> Any:
     import torch
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -92,7 +130,29 @@ def _save(value: object, file: BinaryIO, main: MainScript | None, reducer: Reduc
                 return _itself, (obj.module,)  # The wrapper is useless outside its process group.
             return super().reducer_override(obj)
 
-    torch.save(value, file, pickle_module=_module_with(Pickler=Pickler), pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    return Pickler
+
+
+def _dump_without_tensors(value: object, file: BinaryIO, pickler: Any) -> list[object]:
+    import torch
+
+    tensors: list[object] = []
+
+    class Pickler(pickler):  # type: ignore[misc]
+        def persistent_id(self, obj: object) -> int | None:
+            if not issubclass(type(obj), torch.Tensor):
+                return None
+            tensors.append(obj)
+            return len(tensors) - 1
+
+    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return tensors
+
+
+def _save(value: object, file: BinaryIO, pickler: Any) -> None:
+    import torch
+
+    torch.save(value, file, pickle_module=_module_with(Pickler=pickler), pickle_protocol=pickle.HIGHEST_PROTOCOL)
 
 
 def _load(file: BinaryIO) -> Any:

@@ -17,6 +17,8 @@ from .failures import UnguardedCall
 WORKER_MAIN = "__mp_main__"
 """multiprocessing's name for a script that is imported again. The caller knows it too."""
 
+own_packages: set[str] = set()
+"""The user's code, which may be installed as a library is, and still has to run anew in each worker."""
 _importing: str | None = None
 
 
@@ -68,6 +70,7 @@ def locate(module: types.ModuleType) -> str | None:
 
 
 def import_from(name: str, path: str | None) -> types.ModuleType:
+    own_packages.add(name.partition(".")[0])
     if path is None or name in sys.modules:
         return importlib.import_module(name)
     stem = Path(path).parent if path.endswith("__init__.py") else Path(path).with_suffix("")

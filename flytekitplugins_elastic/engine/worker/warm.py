@@ -1,4 +1,4 @@
-"""The warm process: it imports libraries once, then forks a supervisor for each request.
+"""A warm process: it imports libraries once, then forks a supervisor for each request.
 
 It runs none of the user's code, never touches CUDA and opens no channel, so its forks are as clean
 as new interpreters. A request is one byte with descriptors, so several agents can share the socket.
@@ -7,53 +7,73 @@ as new interpreters. A request is one byte with descriptors, so several agents c
 from __future__ import annotations
 
 import gc
-import importlib
+import json
 import os
 import select
 import signal
 import socket
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
 
 import msgspec
 
-from ...system import move_heap_to_huge_pages
-from ..protocol.texts import MAX_MESSAGE, shorten
+from ...system import move_heap_to_huge_pages, read_all
 from . import supervisor
+from .imports import hook, loader
+from .imports.footprint import Footprint, Variables
+from .imports.recorder import is_installed
 
-_PER_WORKER_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"})
+START_WORKER, BRANCH, IMPORT, HURRY = b"f", b"b", b"i", b"h"
+"""A branch is another warm process, for one agent. Only a branch is told to import more."""
 
 
 class Readiness(msgspec.Struct, frozen=True):
     variables_read: list[str] = []
     """While these keep their values, the process can serve later calls."""
-    variables_set: dict[str, str] = {}
+    variables_set: Variables = {}
     """The caller gets the same values when it imports the same libraries."""
-    problem: str = ""
+    trouble: loader.Trouble | None = None
+    pid: int = 0
 
 
-def main() -> NoReturn:
+def main() -> None:
     gc.disable()  # Imports make little garbage, and collecting it takes a fifth of their time.
     control, caller_pid = socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])
-    readiness = _import_all(required=sys.argv[4].split(), preload=sys.argv[5:])
-    try:
-        readiness = msgspec.structs.replace(readiness, problem=shorten(readiness.problem, MAX_MESSAGE))
-        control.sendall(msgspec.json.encode(readiness) + b"\n")
-        if not readiness.problem:
-            gc.freeze()  # A collection in a worker would otherwise copy every shared page.
+    required, preload = ([Footprint(name) for name in names] for names in (sys.argv[4].split(), sys.argv[5:]))
+    with _then_exit():
+        if _answer(control, loader.load(required, is_trusted=True) or loader.load(preload)):
             _serve(control, caller_pid)
-    finally:
-        os._exit(0)
 
 
-def _serve(control: socket.socket, caller_pid: int) -> None:
+@contextmanager
+def _then_exit() -> Iterator[None]:
+    """Without the libraries' exit handlers, which are the workers' to run."""
+    try:
+        yield
+    except ConnectionError:
+        pass  # The agent is gone.
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _answer(control: socket.socket, trouble: loader.Trouble | None) -> bool:
+    loader.finish()
+    read = sorted({name for footprint in loader.footprints for name in footprint.reads})
+    changed = {name: value for footprint in loader.footprints for name, value in footprint.sets.items()}
+    control.sendall(msgspec.json.encode(Readiness(read, changed, trouble, os.getpid())) + b"\n")
+    return trouble is None
+
+
+def _serve(control: socket.socket, parent_pid: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     poller = select.poll()
     poller.register(control, select.POLLIN)
     has_forked = has_huge_pages = False
-    while os.getppid() == caller_pid:
+    while os.getppid() == parent_pid:
         if not poller.poll(500):
             if has_forked and not has_huge_pages:  # It takes most of a second, so it waits until no worker does.
                 has_huge_pages = move_heap_to_huge_pages(should_stop=lambda: bool(poller.poll(0)))
@@ -61,54 +81,37 @@ def _serve(control: socket.socket, caller_pid: int) -> None:
         request, fds, _, _ = socket.recv_fds(control, 1, 32)
         if not request:
             return
-        if os.fork() == 0:
+        if request == IMPORT:
+            has_huge_pages = True  # They would end the sharing of its memory with the process that it came from.
+            if not _answer(control, _import(fds[0], poller)):
+                return
+        elif request != HURRY and os.fork() == 0:
             control.close()
-            supervisor.run(fds)
-        has_forked = True
+            _branch(socket.socket(fileno=fds[0])) if request == BRANCH else supervisor.run(fds)
+        has_forked |= request == START_WORKER
         for fd in fds:
             os.close(fd)
 
 
-def _import_all(required: list[str], preload: list[str]) -> Readiness:
-    variables: set[str] = set()
-    before = dict(os.environ)
-    for name in (*required, *preload):
-        label = f"preload={name!r}" if name in preload else name
-        try:
-            with _noting_variables() as read:
-                importlib.import_module(name)
-        except Exception as error:
-            return Readiness(problem=f"{label} cannot be imported: {type(error).__name__}: {error}")
-        variables |= read
-        if name in preload and (per_worker := sorted(read & _PER_WORKER_VARIABLES)):
-            return Readiness(problem=f"{label} reads {per_worker[0]} at import, before any rank is known: take it out.")
-        if _has_touched_cuda():
-            return Readiness(
-                problem=f"{label} starts CUDA at import, which forked workers then cannot use: take it out."
-            )
-    return Readiness(sorted(variables), {k: v for k, v in os.environ.items() if before.get(k) != v})
+def _branch(control: socket.socket) -> None:
+    with _then_exit():
+        supervisor.die_with_parent()
+        control.sendall(msgspec.json.encode(Readiness(pid=os.getpid())) + b"\n")
+        _serve(control, os.getppid())
 
 
-def _has_touched_cuda() -> bool:
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        return True
-    # `cuda.is_available()` starts the driver, which shows only as a device that stays open.
-    paths = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/dev/fd"))
-    return any(path.startswith("/dev/nvidia-uvm") for path in paths)
-
-
-@contextmanager
-def _noting_variables() -> Iterator[set[str]]:
-    read: set[str] = set()
-    original = type(os.environ)
-
-    def look_up(environ: os._Environ[str], name: str) -> str:
-        read.add(name)
-        return original.__getitem__(environ, name)
-
-    os.environ.__class__ = type(original.__name__, (original,), {"__getitem__": look_up})
+def _import(fd: int, requests: select.poll) -> loader.Trouble | None:
+    order = json.loads(read_all(fd))
+    with open(os.devnull, "w") as nowhere:  # The workers of the first round have shown what an import prints.
+        for stream in (1, 2):
+            os.dup2(nowhere.fileno(), stream)
+    os.environ.clear()
+    os.environ.update(order["env"])
+    sys.path[:] = [*filter(is_installed, order["path"]), *loader.added_to_path]
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or a library would not get the status of its subprocess.
+    hook.listen(pace := loader.giving_way(lambda seconds: requests.poll(seconds * 1000)))
     try:
-        yield read
+        return loader.load(msgspec.convert(order["imports"], list[Footprint]), knows_rank=order["knows_rank"])
     finally:
-        os.environ.__class__ = original
+        hook.stop_listening(pace)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from ..protocol.messages import Failure
+from .imports.footprint import Footprint
 
 
 class Descriptors(NamedTuple):
@@ -26,6 +27,10 @@ class Descriptors(NamedTuple):
     progress: int
     stacks: int
 
+    @property
+    def kept_by_the_worker(self) -> tuple[int, ...]:
+        return self[self._fields.index("events") :]
+
 
 class Surroundings(Struct, frozen=True):
     """The surroundings of the caller, which a worker takes on before it loads its work."""
@@ -39,6 +44,8 @@ class Surroundings(Struct, frozen=True):
     host: str
     is_program: bool = False
     """It speaks through its exit status, and signals go to its children too, as a shell script needs."""
+    tells_imports: bool = False
+    is_epilogue: bool = False
 
     # The standard library's JSON, unlike msgspec's, keeps paths and variables that are not UTF-8.
     def encode(self) -> bytes:
@@ -50,7 +57,9 @@ class Surroundings(Struct, frozen=True):
 
 
 class WorkerEvent(Struct, frozen=True, omit_defaults=True):
-    kind: Literal["supervisor", "pid", "scratch", "progress", "returned", "finished", "failed", "exit"]
+    kind: Literal[
+        "supervisor", "pid", "scratch", "imported", "mismatch", "progress", "returned", "finished", "failed", "exit"
+    ]
     number: int = 0
     """A pid, or an exit status."""
     failure: Failure | None = None
@@ -58,3 +67,8 @@ class WorkerEvent(Struct, frozen=True, omit_defaults=True):
     """Of a failure or an exit, on the monotonic clock that a machine's processes share."""
     folders: tuple[str, ...] = ()
     """To be removed after the worker, as far as they are empty."""
+    imports: list[Footprint] = []
+    variable: str = ""
+    library: str = ""
+    """It read `variable` when it was imported ahead, and the program has given that another value."""
+    starts_over: bool = False

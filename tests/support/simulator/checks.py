@@ -87,7 +87,11 @@ class Checks:
             assert pod in self._flushed or not job.is_lasting, "the outputs are stored before the last checkpoint"
             assert states == ["done"] * len(result.view.members), "outputs of a round that did not finish"
         elif result.kind == "timeout" or re.search("bad input|died 3 times|SIGKILL does not end", result.message):
-            assert not self._must_go_on() or job.results, f"a job that could go on ended: {result.message}"
+            # A stall can keep a leader from hearing in time that the stuck worker has ended.
+            seems_stuck = "SIGKILL does not end" in result.message and "stall" in self.faults
+            assert not self._must_go_on() or job.results or seems_stuck, (
+                f"a job that could go on ended: {result.message}"
+            )
         else:
             assert len(self.failed_rounds) > job.leader_rules.max_restarts, "the job failed with restarts left"
             assert not self._had_to_exclude(), "a broken node has failed the job"

@@ -1,0 +1,183 @@
+"""Learns which libraries a node's workers import, and has them imported for the next round.
+
+the start method's warm process
+└── one branch with what the workers share, such as Transformers
+    └── one branch for each worker, with what reads its rank at import, such as Lightning
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...log import logger
+from ...threads import is_set_within, start_task, together
+from ..spec import Spec
+from ..worker.imports.footprint import Footprint
+from ..worker.wire import WorkerEvent
+from .branch import Branch, SpoiledError
+from .import_plan import ImportPlan, plan_imports
+from .process import Launcher, ProcessSpec
+from .start_methods import SpawnMethod, StartMethod
+
+WORTHWHILE = 0.05
+"""Seconds of imports from which a branch pays for its memory."""
+MAX_SETBACKS = 8
+
+
+class Preloader:
+    def __init__(self, spec: Spec, launcher: Launcher) -> None:
+        has_later_rounds = spec.join.max_restarts > 0 or spec.join.nodes.max > 1
+        self._learns = spec.start_method == "warm" and has_later_rounds
+        self._spec, self.launcher, self._origin = spec, launcher, launcher.start_method
+        self._footprints: dict[tuple[str, tuple[str, ...]], Footprint] = {}
+        self._barred_modules: set[str] = set()
+        self._barred_variables: set[str] = set()
+        self._plan = ImportPlan([], [], set())
+        self._shared: Branch | None = None
+        self._own: dict[int, Branch] = {}
+        self._specs: Sequence[ProcessSpec] = ()
+        self._started_from: dict[int, StartMethod] = {}
+        self._causes: set[str] = set()
+        """The variables for which workers of this round have started over."""
+        self._setbacks, self._has_said = 0, False
+        self._due, self._settled = asyncio.Event(), asyncio.Event()
+        self._settled.set()
+        self._task = start_task("preloader", self._keep_up())
+
+    async def place(self, specs: Sequence[ProcessSpec]) -> list[tuple[Launcher, ProcessSpec]]:
+        """Gives each worker the warmest process that suits it."""
+        await self.launcher.until_ready()  # The warm process may have been killed since the last round.
+        deadline = time.monotonic() + 1 + 2 * self._seconds  # By then the workers would have made the imports too.
+        while not self._settled.is_set() and time.monotonic() < deadline:
+            for branch in self._branches:
+                branch.hurry()
+            await is_set_within(self._settled, 0.05)
+        self._specs, self._causes = specs, set()
+        self._started_from = {spec.rank: self._warmest(index, spec) for index, spec in enumerate(specs)}
+        self._plan_again()
+        return [
+            (
+                replace(self.launcher, start_method=self._started_from[spec.rank]),
+                replace(spec, tells_imports=self._learns and index == 0),
+            )
+            for index, spec in enumerate(specs)
+        ]
+
+    def hear(self, spec: ProcessSpec, event: WorkerEvent) -> None:
+        if event.kind == "mismatch":
+            self._on_mismatch(spec, event)
+        elif self._knows_origin(spec):
+            for footprint in event.imports:
+                self._footprints.setdefault((footprint.module, footprint.names), footprint)
+            self._plan_again()
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        self._close_branches()
+
+    def _warmest(self, index: int, spec: ProcessSpec) -> StartMethod:
+        own = self._own.get(index)
+        choices = (own if own and self._suits(own, spec) else None, self._shared)
+        return next((branch for branch in choices if branch and branch.is_ready), self._origin)
+
+    def _suits(self, own: Branch, spec: ProcessSpec) -> bool:
+        return all(own.env.get(name) == spec.env.get(name) for name in self._plan.rank_variables)
+
+    def _knows_origin(self, spec: ProcessSpec) -> bool:
+        """A worker tells only what it had to import itself, which is too little once its warm process is given up."""
+        return self._started_from[spec.rank] is not self.launcher.start_method or not self._is_cold
+
+    def _on_mismatch(self, spec: ProcessSpec, event: WorkerEvent) -> None:
+        variable, came_from = event.variable, self._started_from[spec.rank]
+        if variable not in self._causes:
+            self._causes.add(variable)
+            what = f"rank {spec.rank} sets {variable} before it imports {event.library}, which was imported ahead"
+            if event.starts_over:
+                logger.info("%s: starting it again in a new interpreter", what)
+            else:
+                logger.warning("%s: that takes effect only in later rounds. Set it at the top of the program", what)
+            if isinstance(came_from, Branch) and variable not in self._barred_variables:
+                self._barred_variables.add(variable)
+            elif not self._is_cold:
+                self._origin, self._footprints = SpawnMethod(), {}
+            self._start_afresh()
+        if event.starts_over:
+            self._started_from[spec.rank] = SpawnMethod()
+        elif self._is_cold:
+            self._started_from[spec.rank] = self.launcher.start_method
+
+    @property
+    def _is_cold(self) -> bool:
+        return self._origin is not self.launcher.start_method
+
+    @property
+    def _seconds(self) -> float:
+        return sum(footprint.seconds for footprint in self._footprints.values())
+
+    @property
+    def _branches(self) -> list[Branch]:
+        return [*self._own.values(), *filter(None, [self._shared])]
+
+    def _plan_again(self) -> None:
+        if self._seconds >= WORTHWHILE and self._setbacks < MAX_SETBACKS:
+            self._settled.clear()
+            self._due.set()
+
+    def _start_afresh(self) -> None:
+        stale, last = self._branches, self._task
+        self._shared, self._own = None, {}
+        last.cancel()
+        last.add_done_callback(lambda _: _close(stale))  # Not before, since it may be waiting on their sockets.
+        self._settled.set()
+        self._task = start_task("preloader", self._keep_up())
+        self._plan_again()
+
+    def _close_branches(self) -> None:
+        _close(self._branches)
+        self._shared, self._own = None, {}
+
+    async def _keep_up(self) -> None:
+        while await self._due.wait():
+            self._due.clear()
+            try:
+                await self._import_ahead()
+            except (SpoiledError, OSError, asyncio.TimeoutError) as error:
+                self._close_branches()
+                self._note_setback(error)
+            if not self._due.is_set():
+                self._settled.set()
+
+    async def _import_ahead(self) -> None:
+        plan = self._plan = plan_imports([*self._footprints.values()], self._barred_modules, self._barred_variables)
+        if self._shared and not self._shared.is_ready:
+            raise SpoiledError
+        if not self._is_cold:
+            await self.launcher.until_ready()
+        shared = self._shared = self._shared or Branch(self._origin, self._spec.env, required=self._spec.libraries[:1])
+        await shared.load(plan.shared)
+        for index, spec in enumerate(self._specs if plan.per_rank else ()):
+            if index in self._own and not (self._own[index].is_ready and self._suits(self._own[index], spec)):
+                self._own.pop(index).close()
+            self._own[index] = self._own.get(index) or Branch(shared, spec.env, knows_rank=True)
+        await together(own.load(plan.per_rank) for own in self._own.values())
+        if not self._has_said and self._seconds >= 1 and not self._due.is_set():
+            self._has_said = True
+            logger.info("the workers' libraries are imported ahead, so a restart need not wait for them")
+
+    def _note_setback(self, error: Exception) -> None:
+        self._setbacks += 1
+        if trouble := error.trouble if isinstance(error, SpoiledError) else None:
+            self._barred_modules.add(trouble.module)
+            logger.info("%s %s, so each restart imports it again", trouble.module, trouble.why)
+        if self._setbacks == MAX_SETBACKS:
+            logger.warning("importing ahead has failed %d times, so each restart imports the libraries", MAX_SETBACKS)
+        self._plan_again()
+
+
+def _close(branches: Sequence[Branch]) -> None:
+    for branch in branches:
+        branch.close()

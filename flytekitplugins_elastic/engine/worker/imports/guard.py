@@ -1,0 +1,53 @@
+"""When a program imports a library that is loaded already, does what the import would have done with its variables."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+
+from .footprint import PER_WORKER, Footprint, Variables, closures, lineage, owners
+
+_OUR_PACKAGE = __name__.partition(".")[0]
+
+
+class Guard:
+    """A listener for the import hook. The warm process builds it, so that a worker has little left to do."""
+
+    def __init__(self, footprints: Sequence[Footprint] = ()) -> None:
+        self.on_mismatch: Callable[[str, str], None] = lambda variable, library: None
+        self._footprints = list(footprints)
+        self._unmet = sum(
+            1 << i for i, each in enumerate(footprints) if each.reads or each.sets or each.native_prefixes
+        )
+        masks = closures(footprints)
+        self._masks = {module: masks[index] for module, index in owners(footprints).items()}
+        self._set_by_imports: Variables = {name: value for each in footprints for name, value in each.sets.items()}
+
+    def __call__(self, module: str, names: Sequence[str], importer: str) -> None:
+        mask = self._masks.get(module)
+        if mask is None:
+            mask = next((self._masks[name] for name in lineage(module) if name in self._masks), 0)
+        for name in names:
+            mask |= self._masks.get(f"{module}.{name}", 0)
+        if (due := mask & self._unmet) and not importer.startswith(_OUR_PACKAGE):
+            self._unmet ^= due
+            for index, footprint in enumerate(self._footprints):
+                if due >> index & 1:
+                    self._meet(footprint)
+
+    def _meet(self, footprint: Footprint) -> None:
+        native = filter(footprint.reads_natively, os.environ) if footprint.native_prefixes else ()
+        for name in sorted({*footprint.reads, *native} - PER_WORKER - {"PYTEST_CURRENT_TEST"}):
+            read = footprint.reads.get(name)
+            # The caller has passed on what its own import of the same library set.
+            if os.environ.get(name) not in (read, self._set_by_imports.get(name, read)):
+                self.on_mismatch(name, footprint.module)
+        apply(footprint.sets)
+
+
+def apply(changes: Variables) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,0 +1,77 @@
+"""An output directory gets the files that every node wrote into it, as it would if the nodes shared a disk."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flytekit import FlyteDirectory
+
+from ..engine.worker.directories import merge_directories, round_store
+from .node_paths import Place, Roots
+
+_RETURNED = "returned directories"
+
+
+def may_hold_directories(kind: Any, seen: frozenset[Any] = frozenset()) -> bool:
+    if _is_directory_type(kind):
+        return True
+    inner = [*typing.get_args(kind), *_fields(kind).values()]
+    return id(kind) not in seen and any(may_hold_directories(each, seen | {id(kind)}) for each in inner)
+
+
+@dataclass(frozen=True)
+class OutputDirectories:
+    """The job's epilogue. A script's directories are declared, and a function's are those that rank 0 returns."""
+
+    working_directory: str
+    record: str
+    """A file of this node's, which outlives the round."""
+    declared: Sequence[Place] | None = None
+
+    def __call__(self) -> None:
+        store, roots = round_store(os.environ), Roots.here(self.working_directory)
+        places = json.loads(store.get(_RETURNED)) if self.declared is None else self.declared
+        merge_directories([roots.path_of(place) for place in places], store, self.record)
+
+
+def announce(value: Any, kinds: Sequence[Any], roots: Roots, env: Mapping[str, str]) -> None:
+    """On rank 0, with the variables that it started with."""
+    outputs = value if isinstance(value, tuple) and len(value) == len(kinds) else (value,)
+    paths = (path for output, kind in zip(outputs, kinds, strict=False) for path in _local_directories(output, kind))
+    round_store(env).set(_RETURNED, json.dumps(sorted({roots.place_of(path) for path in paths})))
+
+
+def _local_directories(value: Any, kind: Any) -> Iterator[str]:
+    if isinstance(value, FlyteDirectory):
+        if not value.remote_source and os.path.isdir(value.path):
+            yield os.fspath(value.path)
+    elif isinstance(value, str | os.PathLike):
+        if may_hold_directories(kind) and os.path.isdir(path := getattr(value, "path", value)):
+            yield os.fspath(path)
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _local_directories(item, kind)
+    else:
+        for name, field_kind in _fields(type(value)).items():
+            yield from _local_directories(getattr(value, name, None), field_kind)
+
+
+def _is_directory_type(kind: Any) -> bool:
+    return isinstance(kind, type) and not typing.get_origin(kind) and issubclass(kind, FlyteDirectory)
+
+
+def _fields(kind: Any) -> dict[str, Any]:
+    if not isinstance(kind, type):
+        return {}
+    if hasattr(kind, "model_fields"):
+        return {name: field.annotation for name, field in kind.model_fields.items()}
+    try:
+        return typing.get_type_hints(kind) if dataclasses.is_dataclass(kind) else {}
+    except NameError:  # A class that is defined in a function, with its types as text.
+        return {field.name: field.type for field in dataclasses.fields(kind)}

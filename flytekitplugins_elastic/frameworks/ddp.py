@@ -1,0 +1,53 @@
+"""What DDP does differently in a worker's first step, or on each rank, and a resume has to match."""
+
+from __future__ import annotations
+
+import gc
+from typing import Any
+
+import torch
+from torch import nn
+
+from .patches import wrapped
+from .ranks import world_size
+
+
+def settle_buckets(model: nn.Module) -> None:
+    """Has DDP choose its final buckets now, from a step in which every gradient is zero.
+
+    It would choose them after the first real step, which each restart has again. Other buckets round the sums of
+    three or more ranks differently.
+    """
+    ddp = _wrapper_of(model) if world_size() > 2 else None
+    if ddp is None or ddp.find_unused_parameters or ddp.static_graph or ddp._has_rebuilt_buckets:
+        return
+    trained = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
+    if any(getattr(each, "sparse", None) is True for each in ddp.modules()) or any(p.grad is not None for p in trained):
+        return
+
+    def touch_all(*_: Any) -> Any:  # Gradients then come from the last parameter to the first, as DDP expects.
+        return sum(parameter.sum().real.float() * 0 for parameter in trained)
+
+    syncs, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True
+    with wrapped(ddp, "_run_ddp_forward", touch_all), torch.enable_grad():
+        nn.parallel.DistributedDataParallel.forward(ddp).backward()
+    ddp.require_backward_grad_sync = syncs
+    ddp.zero_grad()
+
+
+def _wrapper_of(model: nn.Module) -> Any:
+    """Accelerate keeps only the module inside, so all objects are searched."""
+    layers = {*model.modules()}
+    wrappers = (each for each in gc.get_objects() if issubclass(type(each), nn.parallel.DistributedDataParallel))
+    return next((wrapper for wrapper in wrappers if getattr(wrapper, "module", None) in layers), None)
+
+
+def statistics(model: nn.Module) -> list[torch.Tensor]:
+    """Batch norm's, which each rank updates from its own batches. A node would save only its first rank's."""
+    found = (getattr(module, name, None) for module in model.modules() for name in ("running_mean", "running_var"))
+    return [tensor for tensor in found if type(tensor) is torch.Tensor]
+
+
+def restore_statistics(model: nn.Module, saved: list[torch.Tensor]) -> None:
+    for tensor, values in zip(statistics(model), saved, strict=True):
+        tensor.copy_(values)

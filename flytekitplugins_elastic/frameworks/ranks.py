@@ -1,0 +1,59 @@
+"""What differs between ranks, gathered into the state that they share.
+
+Unlike `per_rank`, it is then on every node at once, and a job of another size can still read it.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..checkpoint.format import layout
+from ..checkpoint.format.tree import Flat
+from ..system import memory_file
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def largest(numbers: list[float]) -> list[float]:
+    """Of each number, over all ranks."""
+    if world_size() == 1:
+        return numbers
+    tensor = torch.tensor(numbers, dtype=torch.float64, device=_device())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def pack(own: Any) -> bytes:
+    packed = layout.Packed(Flat(own))
+    return layout.Scratch(packed.size).to_bytes(packed)
+
+
+def gather(own: bytes, size: float | None = None) -> torch.Tensor:
+    """One row for each rank, padded to `size`. torch's collectives of objects would send pickles."""
+    row = bytearray(own.ljust(int(size or largest([len(own)])[0]), b"\0"))
+    tensor = torch.frombuffer(row, dtype=torch.uint8)
+    if world_size() == 1:
+        return tensor[None]
+    rows = torch.empty(world_size(), len(row), dtype=torch.uint8, device=_device())
+    dist.all_gather(list(rows), tensor.to(rows.device))
+    return rows
+
+
+def unpack(rows: torch.Tensor) -> tuple[Any, bool]:
+    """This rank's value and True. In a job of another size, rank 0's and False."""
+    is_own = len(rows) == int(os.environ.get("WORLD_SIZE", world_size()))
+    rank = int(os.environ.get("RANK", dist.get_rank() if dist.is_initialized() else 0))
+    with open(memory_file("ranks"), "wb") as file:
+        file.write(rows[rank if is_own else 0].cpu().numpy().data)
+        file.flush()
+        return layout.read_copy(file.fileno()), is_own
+
+
+def _device() -> torch.device:
+    return torch.device("cpu" if "gloo" in str(dist.get_backend()) or not torch.cuda.is_initialized() else "cuda")

@@ -1,0 +1,142 @@
+"""What the first round's workers import is there for the next, unless a program could tell."""
+
+import json
+
+import programs
+import pytest
+
+from flytekitplugins_elastic import Elastic, ElasticScript
+
+NOTE = """
+import os, time
+with open(os.environ["IMPORTS"], "a") as log:
+    print(__name__, file=log)
+WHERE = os.getpid()
+began = time.process_time()
+while time.process_time() < began + 0.06:
+    pass
+"""
+LIBRARIES = {
+    "plain": "COLOUR = os.environ.get('COLOUR')",
+    "base": "",
+    "ranked": "import base; RANK = os.environ['RANK']",
+    "on_ranked": "import ranked",
+    "per_round": "PORT = os.environ['MASTER_PORT']",
+    "threaded": "import threading; (THREAD := threading.Thread(target=threading.Event().wait, daemon=True)).start()",
+    "on_own_code": "import own_code",
+}
+HEADER = """
+import json, os, signal, sys, time
+RANK, ROUND = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+
+def end_round(last, **facts):
+    import torch.distributed as dist
+
+    ours = {name[:-3] for name in os.listdir(os.environ["SITE"])} & {*sys.modules}
+    ahead = sorted(name for name in ours if sys.modules[name].WHERE != os.getpid())
+    dist.init_process_group("gloo")
+    dist.all_gather_object(seen := [None] * dist.get_world_size(), {"ahead": ahead, **facts})
+    if RANK == 0:
+        with open(os.environ["ROUNDS"], "a") as log:
+            print(json.dumps(seen), file=log)
+        if ROUND < last:
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.fixture
+def rounds(tmp_path, monkeypatch):
+    (site := tmp_path / "site-packages").mkdir()
+    for name, source in LIBRARIES.items():
+        (site / f"{name}.py").write_text(f"{NOTE}\n{source}")
+    (tmp_path / "own_code.py").write_text(NOTE)
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("SITE", str(site))
+    monkeypatch.setenv("IMPORTS", str(tmp_path / "imports"))
+    monkeypatch.setenv("ROUNDS", str(tmp_path / "rounds"))
+
+    def run(source, **options):
+        path = programs.write(tmp_path / "script.py", source, HEADER)
+        ElasticScript("program", script=path, task_config=Elastic(nproc_per_node=2, max_restarts=9, **options))()
+        return [json.loads(line) for line in (tmp_path / "rounds").read_text().splitlines()]
+
+    return run
+
+
+def test_libraries_are_imported_ahead_as_far_as_they_allow(rounds, tmp_path, caplog):
+    first, *_, last = rounds("""
+        os.environ["COLOUR"] = "red"
+        import plain, on_ranked, ranked, per_round, threaded, on_own_code
+        assert (plain.COLOUR, ranked.RANK, per_round.PORT) == ("red", str(RANK), os.environ["MASTER_PORT"])
+        assert threaded.THREAD.is_alive()
+        end_round(3, shared=sys.modules["base"].WHERE, own=ranked.WHERE)
+    """)
+    assert [rank["ahead"] for rank in first] == [[], []]
+    assert [rank["ahead"] for rank in last] == 2 * [["base", "on_ranked", "plain", "ranked"]]
+    assert last[0]["shared"] == last[1]["shared"] != last[0]["own"] != last[1]["own"]
+    assert (tmp_path / "imports").read_text().split().count("own_code") == 2 * 4
+    assert caplog.text.count("threaded starts a thread or runs a parallel operation at import, so each restart") == 1
+    assert "new interpreter" not in caplog.text
+
+
+def test_a_variable_that_differs_between_ranks_reaches_the_library(rounds, caplog):
+    *_, last = rounds("""
+        os.environ["COLOUR"] = f"colour {RANK}"
+        import base, plain
+        assert plain.COLOUR == f"colour {RANK}"
+        end_round(3)
+    """)
+    assert [rank["ahead"] for rank in last] == 2 * [["base"]]
+    assert caplog.text.count("rank 1 sets COLOUR before it imports plain") == 1
+
+
+def test_a_script_that_starts_cold_restarts_warm(rounds, caplog):
+    *_, last = rounds("""
+        was_loaded = "torch" in sys.modules
+        os.environ["OMP_NUM_THREADS"] = "2"
+        import torch, base
+        end_round(2, threads=torch.get_num_threads(), was_loaded=was_loaded)
+    """)
+    assert last == 2 * [{"ahead": ["base"], "threads": 2, "was_loaded": True}]
+    assert caplog.text.count("sets OMP_NUM_THREADS before it imports torch") == 1
+
+
+def test_a_variable_that_comes_too_late_to_start_over_gets_a_warning(rounds, caplog):
+    first, last = rounds("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        os.environ["TORCH_COMPILE_DISABLE"] = "1"
+        import torch._dynamo
+        dist.barrier()
+        dist.destroy_process_group()
+        end_round(1, is_disabled=torch._dynamo.config.disable)
+    """)
+    assert (first[0]["is_disabled"], last[0]["is_disabled"]) == (False, True)
+    assert "TORCH_COMPILE_DISABLE before it imports torch._dynamo, which was imported ahead: that takes" in caplog.text
+
+
+def test_a_killed_branch_is_made_again(rounds):
+    *_, last = rounds("""
+        import base
+        if ROUND == 1 and RANK == 0 and base.WHERE != os.getpid():
+            os.kill(base.WHERE, signal.SIGKILL)
+        end_round(4)
+    """)
+    assert [rank["ahead"] for rank in last] == 2 * [["base"]]
+
+
+def test_a_node_whose_rank_changes_keeps_what_is_shared(rounds, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLYTE_ELASTIC_LOCAL_NODES", "3")
+    source = """
+        import ranked
+        assert ranked.RANK == str(RANK)
+        if ROUND == 1 and RANK == 2 and os.environ["WORLD_SIZE"] == "6" and not os.path.exists("killed"):
+            open("killed", "w").close()
+            os.kill(int(os.environ["FLYTE_ELASTIC_AGENT_PID"]), signal.SIGKILL)
+            time.sleep(1000)
+        end_round(1)
+    """
+    monkeypatch.chdir(tmp_path)
+    *_, last = rounds(source, nnodes="2:3")
+    assert [rank["ahead"] for rank in last[:2]] == 2 * [["base", "ranked"]]
+    assert all("base" in rank["ahead"] for rank in last[-2:])

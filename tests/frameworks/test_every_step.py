@@ -1,0 +1,221 @@
+"""One process, stopped once in every step, ends as the library does without `resumable`."""
+
+import itertools
+import os
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import trainers
+from torch.utils.data import DataLoader
+
+from flytekitplugins_elastic import ElasticSampler, checkpoint, resumable
+from flytekitplugins_elastic.engine.worker.failures import SetupError
+from flytekitplugins_elastic.frameworks import lightning_trainer, saver, transformers_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+BUDGET = saver.BUDGET
+
+
+class KilledError(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def one_worker(standalone, monkeypatch):
+    monkeypatch.setattr(saver, "BUDGET", 1e9)
+    monkeypatch.setattr(saver, "_has_trained", False)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with mock.patch.dict(
+        os.environ, dict.fromkeys(["LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "FLYTE_ELASTIC_MAX_NODES"], "1")
+    ):
+        yield
+    torch.set_num_threads(threads)
+
+
+def never(step, samples):
+    pass
+
+
+def as_it_is(trainer):
+    return trainer
+
+
+def with_restarts(train, every=1):
+    """Each start gets one step further. It also gives the steps that the starts began with."""
+    starts = []
+    while True:
+        steps = []
+
+        def strike(step, samples, steps=steps):
+            steps.append(step)
+            if step >= steps[0] + every:
+                raise KilledError
+
+        saver._has_trained = False
+        try:
+            return train(strike), [*starts, *steps[:1]]
+        except KilledError:
+            assert steps[0] not in starts, "it made no progress"
+            starts.append(steps[0])
+
+
+def assert_same_after_restarts(train, make_resumable, every=1):
+    expected = train(as_it_is, never)
+    actual, starts = with_restarts(partial(train, make_resumable), every)
+    assert actual == expected
+    assert starts == list(range(starts[0], expected["steps"], every))
+    assert with_restarts(partial(train, make_resumable)) == (expected, []), "a finished run has nothing left to do"
+    return expected
+
+
+EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "eval_on_start": True}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": 18},
+        {"size": 8, "variant": "PEFT", "num_train_epochs": 1.5},
+        {"size": 8, "data": "workers", "dataloader_num_workers": 1},
+        {"size": 12, "data": "stream", "max_steps": 5},
+        {"size": 12, "train_sampling_strategy": "group_by_length", "data": "workers"},
+        {"size": 12, "num_train_epochs": 9, **EVALUATED},
+    ],
+    ids=["plain", "PEFT", "workers", "stream", "by length", "stopped early"],
+)
+def test_transformers(base, options):
+    train = partial(trainers.with_transformers, base=base, **options)
+    assert assert_same_after_restarts(train, transformers_trainer.make_resumable)["steps"] < 12
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": 14},
+        {"size": 12, "val_check_interval": 2, "max_steps": 7},
+        {"size": 8, "variant": "early", "max_epochs": 9},
+        *({"size": 8, "data": data} for data in ("workers", "generator", "stream", "stateful")),
+        {"size": 12, "data": "two", "reload_dataloaders_every_n_epochs": 1},
+    ],
+    ids=["plain", "by steps", "stopped early", "workers", "generator", "stream", "stateful", "two loaders"],
+)
+def test_lightning(options):
+    train = partial(trainers.with_lightning, **options)
+    assert assert_same_after_restarts(train, lightning_trainer.make_resumable)["steps"] <= 12
+
+
+@pytest.mark.parametrize("library", ["accelerate", "fabric"])
+@pytest.mark.parametrize(
+    ("data", "saves"), [*itertools.product(["plain", "generator"], ["steps", "epochs"]), ("stream", "steps")]
+)
+def test_a_loop_of_ones_own(library, data, saves):
+    train = partial(trainers.with_own_loop, library=library, size=8, data=data, saves=saves)
+    expected, every = train(never), 1 if saves == "steps" else 4
+    checkpoint.reset()
+    assert with_restarts(train, every) == (expected, list(range(0, 12, every)))
+
+
+def test_the_trainers_own_checkpoint_applies_to_the_first_start(base, tmp_path):
+    train = partial(trainers.with_transformers, base=base, size=16, data="workers")
+    whole = train(as_it_is, never, output_dir=tmp_path, save_strategy="steps", save_steps=1)
+    make = transformers_trainer.make_resumable
+    actual, starts = with_restarts(partial(train, make, start_from=str(tmp_path / "checkpoint-1")))
+    assert (actual["weights"], starts) == (whole["weights"], list(range(1, 8)))
+
+
+def test_lightnings_own_checkpoint_applies_to_the_first_start(tmp_path):
+    train = partial(trainers.with_lightning, size=8, enable_checkpointing=True, default_root_dir=tmp_path)
+    with_restarts(partial(train, lightning_trainer.make_resumable, max_epochs=1))
+    checkpoint.reset()
+    (path,) = tmp_path.rglob("*.ckpt")
+    expected = train(as_it_is, never, start_from=path, enable_checkpointing=False)
+    resumed = partial(train, lightning_trainer.make_resumable, start_from=path, enable_checkpointing=False)
+    assert with_restarts(resumed) == (expected, [2, 3, 4, 5])
+
+
+def test_adapters_are_saved_without_their_base_and_refuse_another(base, tmp_path):
+    import transformers
+
+    train = partial(trainers.with_transformers, transformers_trainer.make_resumable, never, variant="PEFT", size=4)
+    train(base)
+    assert {name.split(".")[-3] for name in checkpoint.load()["model"]["tensors"]} == {"lora_A", "lora_B"}
+    other = transformers.GPT2LMHeadModel.from_pretrained(base)
+    other.transformer.wte.weight.data[-1] += 1
+    other.save_pretrained(tmp_path)
+    saver._has_trained = False
+    with pytest.raises(ValueError, match="the frozen weight .*wte.weight is not the one"):
+        train(str(tmp_path))
+
+
+def test_outside_a_task_a_trainer_runs_as_it_is(base):
+    for train in (partial(trainers.with_transformers, base=base, size=4), partial(trainers.with_lightning, size=4)):
+        assert train(resumable, never) == train(as_it_is, never)
+    assert checkpoint.steps() == []
+
+
+def test_what_cannot_be_resumed_is_refused_before_training(base):
+    from lightning.pytorch.strategies import DDPStrategy
+
+    def fail(step, samples):
+        raise AssertionError("it trained")
+
+    def with_deepspeed(trainer):
+        trainer.args.deepspeed = "config.json"
+        return transformers_trainer.make_resumable(trainer)
+
+    with pytest.raises(SetupError, match="resumable does not support DeepSpeed"):
+        trainers.with_transformers(with_deepspeed, fail, base)
+    for strategy, name in (
+        (type("DeepSpeedStrategy", (DDPStrategy,), {})(), "DeepSpeed"),
+        ("ddp_spawn", "own processes"),
+    ):
+        with pytest.raises(SetupError, match=f"resumable does not support .*{name}"):
+            trainers.with_lightning(lightning_trainer.make_resumable, fail, strategy=strategy)
+    with pytest.raises(TypeError, match="resumable got a Linear"):
+        resumable(torch.nn.Linear(1, 1))
+    checkpoint.save({"step": 1}, step=1)
+    with pytest.raises(SetupError, match="not from a resumable Trainer of lightning"):
+        trainers.with_lightning(lightning_trainer.make_resumable, fail)
+    with pytest.raises(SetupError, match="a second training run in one task"):
+        trainers.with_lightning(lightning_trainer.make_resumable, fail)
+
+
+@pytest.mark.parametrize(("save", "step"), [(0.001, 0.5), (0.003, 0.01), (40, 2)])
+def test_saves_take_under_two_percent_and_are_not_much_rarer(save, step):
+    with mock.patch.object(saver, "BUDGET", BUDGET):
+        pace = saver.Pace()
+        for cost in (0, 30 * save, 10 * save, *[save] * 8):
+            pace.update(cost, step)
+    assert save / (pace.interval * step) < 0.02
+    assert pace.interval == 1 or save / (pace.interval * step) > 0.01
+
+
+def test_an_elastic_sampler_that_would_be_sharded_again_is_refused():
+    from accelerate.data_loader import prepare_data_loader
+    from accelerate.state import PartialState
+    from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+
+    PartialState(cpu=True)
+    sampler = ElasticSampler(range(8), rank=0, world_size=2)
+    by_accelerate = prepare_data_loader(DataLoader(range(8), sampler=sampler), num_processes=2, process_index=0)
+    for wrapper in (by_accelerate, DistributedSamplerWrapper(sampler, num_replicas=2, rank=0)):
+        with pytest.raises(ValueError, match="shards it a second time"):
+            list(wrapper)
+    assert len(list(DataLoader(range(8), sampler=sampler))) == 4
+
+
+def test_an_elastic_sampler_whose_position_would_be_reset_is_refused():
+    import accelerate
+    import lightning
+
+    for prepare in (
+        accelerate.Accelerator(cpu=True).prepare,
+        lightning.Fabric(accelerator="cpu", devices=1).setup_dataloaders,
+    ):
+        sampler = ElasticSampler(range(8))
+        sampler.load_state_dict({"epoch": 3, "done": 2, "size": 8, "seed": 0})
+        with pytest.raises(ValueError, match="sets its epoch back"):
+            list(prepare(DataLoader(range(8), sampler=sampler)))
