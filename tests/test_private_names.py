@@ -2,7 +2,9 @@
 
 import atexit
 import contextvars
+import inspect
 import os
+import sys
 import tempfile
 import threading
 
@@ -101,3 +103,8 @@ def test_a_dtensors_extent():
 def test_pythons_own_exit_steps():
     assert all(map(callable, (threading._shutdown, atexit._run_exitfuncs, atexit._clear)))
     assert threading.current_thread()._daemonic is threading.current_thread().daemon
+
+
+def test_torchs_store_factory():
+    parameters = inspect.signature(sys.modules["torch.distributed.rendezvous"]._create_c10d_store).parameters
+    assert list(parameters)[:5] == ["hostname", "port", "rank", "world_size", "timeout"]

@@ -18,7 +18,7 @@ while time.process_time() < began + 0.06:
 """
 LIBRARIES = {
     "plain": "COLOUR = os.environ.get('COLOUR')",
-    "base": "",
+    "base": "COPY = dict(os.environ)",
     "ranked": "import base; RANK = os.environ['RANK']",
     "on_ranked": "import ranked",
     "per_round": "PORT = os.environ['MASTER_PORT']",
@@ -76,6 +76,7 @@ def test_libraries_are_imported_ahead_as_far_as_they_allow(rounds, tmp_path, cap
     assert last[0]["shared"] == last[1]["shared"] != last[0]["own"] != last[1]["own"]
     assert (tmp_path / "imports").read_text().split().count("own_code") == 2 * 4
     assert caplog.text.count("threaded starts a thread or runs a parallel operation at import, so each restart") == 1
+    assert caplog.text.count("per_round reads MASTER_PORT at import, so each restart") == 1
     assert "new interpreter" not in caplog.text
 
 

@@ -83,8 +83,7 @@ class Branch(WarmMethod):
     async def _read_answer(self) -> None:
         self._is_busy, line = True, b""
         while not line.endswith(b"\n"):
-            await asyncio.wait_for(self._until_readable(), IMPORT_TIMEOUT)
-            if not (data := self._control.recv(65536)):
+            if not (await self._becomes_readable() and (data := self._control.recv(65536))):
                 raise SpoiledError
             line += data
         readiness = msgspec.json.decode(line, type=warm.Readiness)
@@ -92,10 +91,14 @@ class Branch(WarmMethod):
             raise SpoiledError(readiness.trouble)
         self._pid, self._is_busy = readiness.pid, False
 
-    async def _until_readable(self) -> None:
-        loop, fd, readable = asyncio.get_running_loop(), self._control.fileno(), asyncio.Event()
-        loop.add_reader(fd, readable.set)
+    async def _becomes_readable(self) -> bool:
+        """Not by `wait_for`, which before Python 3.12 drops a cancellation that comes with the answer."""
+        loop, fd, woken = asyncio.get_running_loop(), self._control.fileno(), asyncio.Event()
+        loop.add_reader(fd, woken.set)
+        timer = loop.call_later(IMPORT_TIMEOUT, woken.set)
         try:
-            await readable.wait()
+            await woken.wait()
         finally:
             loop.remove_reader(fd)
+            timer.cancel()
+        return is_readable(self._control, 0)

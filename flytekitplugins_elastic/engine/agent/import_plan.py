@@ -15,6 +15,8 @@ class ImportPlan:
     per_rank: list[Footprint]
     """For each worker's own process, if any import depends on the rank. These include the shared ones."""
     rank_variables: set[str]
+    left_out: dict[str, str]
+    """The libraries that read a variable which keeps changing, each with that variable."""
 
 
 def plan_imports(footprints: Sequence[Footprint], barred_modules: Set[str], barred_variables: Set[str]) -> ImportPlan:
@@ -24,12 +26,17 @@ def plan_imports(footprints: Sequence[Footprint], barred_modules: Set[str], barr
         return sum(1 << index for index, footprint in enumerate(footprints) if test(footprint))
 
     def is_barred(footprint: Footprint) -> bool:
-        reads = any(name in footprint.reads or footprint.reads_natively(name) for name in PER_ROUND | barred_variables)
-        return reads or not footprint.is_library or footprint.module in barred_modules
+        return not footprint.is_library or footprint.module in barred_modules or footprint.module in left_out
 
+    left_out = {
+        footprint.module: name
+        for name in PER_ROUND | barred_variables
+        for footprint in footprints
+        if footprint.is_library and (name in footprint.reads or footprint.reads_natively(name))
+    }
     barred, ranked = mask(is_barred), mask(lambda footprint: PER_WORKER & footprint.reads.keys())
     allowed = [pair for pair in zip(footprints, closures(footprints), strict=True) if not pair[1] & barred]
     shared = [footprint for footprint, closure in allowed if not closure & ranked]
     everything = [footprint for footprint, _ in allowed]
     variables = {name for footprint in everything for name in footprint.reads if name in PER_WORKER}
-    return ImportPlan(shared, everything if variables else [], variables)
+    return ImportPlan(shared, everything if variables else [], variables, left_out)

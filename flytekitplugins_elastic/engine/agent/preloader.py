@@ -35,7 +35,7 @@ class Preloader:
         self._footprints: dict[tuple[str, tuple[str, ...]], Footprint] = {}
         self._barred_modules: set[str] = set()
         self._barred_variables: set[str] = set()
-        self._plan = ImportPlan([], [], set())
+        self._plan = ImportPlan([], [], set(), {})
         self._shared: Branch | None = None
         self._own: dict[int, Branch] = {}
         self._specs: Sequence[ProcessSpec] = ()
@@ -145,14 +145,17 @@ class Preloader:
             self._due.clear()
             try:
                 await self._import_ahead()
-            except (SpoiledError, OSError, asyncio.TimeoutError) as error:
+            except (SpoiledError, OSError) as error:
                 self._close_branches()
                 self._note_setback(error)
             if not self._due.is_set():
                 self._settled.set()
 
     async def _import_ahead(self) -> None:
-        plan = self._plan = plan_imports([*self._footprints.values()], self._barred_modules, self._barred_variables)
+        plan = plan_imports([*self._footprints.values()], self._barred_modules, self._barred_variables)
+        for module in sorted(plan.left_out.keys() - self._plan.left_out.keys()):
+            logger.info("%s reads %s at import, so each restart imports it again", module, plan.left_out[module])
+        self._plan = plan
         if self._shared and not self._shared.is_ready:
             raise SpoiledError
         if not self._is_cold:

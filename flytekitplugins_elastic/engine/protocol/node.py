@@ -58,6 +58,7 @@ class _Turn:
         state = self.state
         match event:
             case View():
+                state.was_away |= state.outage is not None
                 state.view, state.outage, state.counters = event, None, state.counters.after(event)
                 if self.rules.node_id in event.dropped:
                     self._post(state.status)
@@ -209,8 +210,8 @@ class _Turn:
         state = self.state
         is_adrift = self._outage() is not None or state.view.phase is Phase.GATHERING
         is_due = is_adrift and state.looking is Progress.DONE and self.timers.is_due("look", LOOK_INTERVAL)
-        if state.looking is Progress.NOT_BEGUN or is_due:
-            state.looking = Progress.UNDER_WAY
+        if state.looking is Progress.NOT_BEGUN or is_due or (state.was_away and state.looking is Progress.DONE):
+            state.looking, state.was_away = Progress.UNDER_WAY, False
             self.actions.append(io.Look())
         is_due = state.claiming is Progress.DUE and self.timers.is_due("claim", LOOK_INTERVAL)
         if (state.claiming is Progress.NOT_BEGUN and state.has_rank_zero) or is_due:

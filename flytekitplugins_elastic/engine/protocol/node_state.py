@@ -73,6 +73,8 @@ class NodeState(Struct):
     store_trouble: str = ""
 
     looking: Progress = Progress.NOT_BEGUN
+    was_away: bool = False
+    """The job may have ended during an outage, and the rendezvous have forgotten it since."""
     claiming: Progress = Progress.NOT_BEGUN
     giving_up: str = ""
     """Why this node no longer waits for the job."""

@@ -107,7 +107,7 @@ class Recorder:
         return all(is_installed(str(place)) for place in places)
 
     def _watch(self) -> Any:
-        recorder = self
+        recorder, being_copied = self, list[str]()
 
         def current() -> Footprint | None:
             return recorder._open[-1] if recorder._open and threading.get_ident() == recorder._thread else None
@@ -120,6 +120,9 @@ class Recorder:
 
         class Watched(_Environ):  # type: ignore[misc]
             def __getitem__(self, name: str) -> Any:
+                if being_copied and being_copied.pop() == name:
+                    return super().__getitem__(name)
+                being_copied.clear()
                 value = None
                 try:
                     return (value := super().__getitem__(name))
@@ -135,11 +138,12 @@ class Recorder:
                 super().__delitem__(name)
                 note_change(name, None)
 
-            def copy(self) -> dict[str, str]:
-                """A copy is for a subprocess. If it counted as a read, every variable would seem to matter."""
-                return {name: _Environ.__getitem__(self, name) for name in self}
+            def keys(self) -> Any:
+                """`dict(os.environ)` starts so. If a copy counted as a read, every variable would seem to matter."""
+                being_copied[:] = reversed(list(self))
+                return super().keys()
 
             def items(self) -> Any:
-                return self.copy().items()
+                return dict(self).items()
 
         return Watched
