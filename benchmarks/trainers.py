@@ -52,11 +52,10 @@ def pod_lost(library: str, side: str) -> dict[str, float]:
 
 def compiled(side: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache, Job(side, TWO, compiles=True) as job:
-        began = time.time()
         job.start(TORCHINDUCTOR_CACHE_DIR=cache)
-        first = job.first_step(rank=1)["time"] - began
+        job.first_step(rank=1)
         time.sleep(UNDER_WAY)
-        return {"torch.compile: first step": first, "torch.compile: worker killed": job.recovery(job.worker(1).kill)}
+        return {"torch.compile: worker killed": job.recovery(job.worker(1).kill)}
 
 
 def goodput() -> None:

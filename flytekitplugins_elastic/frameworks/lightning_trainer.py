@@ -194,7 +194,9 @@ class _Run:
             rest.pop(key, None)  # They may hold any object, and `fit` does not read them.
         rest["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
         state = {"model": rest.pop("state_dict"), "optimizers": rest.pop("optimizer_states"), "trainer": rest}
-        progress = {"batch": batch, "accumulation": trainer.accumulate_grad_batches, "should_stop": trainer.should_stop}
+        # Any other stop, as for a time limit or on SIGTERM, is one to go on from.
+        stops = trainer.should_stop and any(each.stopping_reason.value for each in trainer.early_stopping_callbacks)
+        progress = {"batch": batch, "accumulation": trainer.accumulate_grad_batches, "should_stop": stops}
         sums = self._epoch_metrics().items()
         own = {
             "positions": [each.state(None if batch is None else self._trained(each)) for each in self._positions],

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ..checkpoint.format.classes import is_stateful
@@ -59,6 +59,13 @@ def _train(trainer: Any, train: Method, resume_from_checkpoint: Any = None, *arg
             stack.callback(setattr, trainer.args, "eval_on_start", trainer.args.eval_on_start)
             trainer.args.eval_on_start, resume_from_checkpoint = False, None
         return train(resume_from_checkpoint, *args, **kwargs)
+
+
+def _has_run_out_of_patience(callback: object) -> bool:
+    is_early_stopping = isinstance(callback, EarlyStoppingCallback)
+    return is_early_stopping and vars(callback)["early_stopping_patience_counter"] >= max(
+        1, vars(callback)["early_stopping_patience"]
+    )
 
 
 class _Run(TrainerCallback):
@@ -128,7 +135,7 @@ class _Run(TrainerCallback):
         loader = train_dataloader if hasattr(train_dataloader, "base_dataloader") else position.tracked
         run(epoch=epoch, train_dataloader=loader, **arguments)
         if trainer.control.should_training_stop:
-            self._saver.save(trainer.state.global_step, partial(self._describe, is_last=True))
+            self._saver.save(trainer.state.global_step, self._describe)
         self._position = position
 
     def _finalize(self, finalize: Method, trial: Any, samples: int, start_time: float) -> Any:
@@ -177,7 +184,7 @@ class _Run(TrainerCallback):
                 found[f"{name}.{sum(key.startswith(f'{name}.') for key in found)}"] = callback
         return found
 
-    def _describe(self, is_last: bool = False) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    def _describe(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         trainer, state = self._trainer, self._trainer.state
         is_epoch_over = self._batches >= self._batches_in_epoch
         callbacks = {
@@ -192,7 +199,8 @@ class _Run(TrainerCallback):
         progress = {
             "step": state.global_step,
             "epoch": self._epoch + is_epoch_over,
-            "stopped_early": is_last and state.global_step < state.max_steps,
+            # Any other stop, as for a time limit or on SIGTERM, is one to go on from.
+            "stopped_early": any(map(_has_run_out_of_patience, trainer.callback_handler.callbacks)),
             "seconds": time.time() - self._began,
         }
         own = {

@@ -16,6 +16,7 @@ from flytekit import task
 from flytekit.exceptions.user import FlyteRecoverableException, FlyteUserRuntimeException
 
 from flytekitplugins_elastic import Elastic, WorkerFailedError
+from flytekitplugins_elastic.engine.agent.environment import node_environment
 
 
 class DivergedError(Exception):
@@ -158,3 +159,25 @@ def test_no_child_of_a_worker_outlives_the_task():
         return int(subprocess.check_output("setsid sleep 1000 >/dev/null 2>&1 & echo $!", shell=True))
 
     assert not psutil.pid_exists(leave_a_daemon())
+
+
+def test_a_kernel_that_fails_after_the_function_has_returned_fails_the_worker():
+    @task(task_config=Elastic())
+    def enqueue() -> int:
+        import torch
+
+        def synchronize(device):
+            raise RuntimeError(f"a queued kernel failed on GPU {device}")
+
+        vars(torch.cuda).update(is_initialized=lambda: True, device_count=lambda: 2, synchronize=synchronize)
+        torch.cuda.memory_reserved = lambda device: device
+        return 1
+
+    with pytest.raises(WorkerFailedError, match="a queued kernel failed on GPU 1"):
+        enqueue()
+
+
+def test_the_nccl_mode_that_can_spoil_a_checkpoint_gets_a_warning(monkeypatch, caplog):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    assert node_environment(1)["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"
+    assert "may hold weights from unreduced gradients" in caplog.text

@@ -1,5 +1,6 @@
 """One process, stopped once in every step, ends as the library does without `resumable`."""
 
+import gc
 import itertools
 import os
 from functools import partial
@@ -28,10 +29,12 @@ def one_worker(standalone, monkeypatch):
     monkeypatch.setattr(saver, "_has_trained", False)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    gc.freeze()  # As in a worker.
     with mock.patch.dict(
         os.environ, dict.fromkeys(["LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "FLYTE_ELASTIC_MAX_NODES"], "1")
     ):
         yield
+    gc.unfreeze()
     torch.set_num_threads(threads)
 
 
@@ -134,6 +137,22 @@ def test_lightnings_own_checkpoint_applies_to_the_first_start(tmp_path):
     expected = train(as_it_is, never, start_from=path, enable_checkpointing=False)
     resumed = partial(train, lightning_trainer.make_resumable, start_from=path, enable_checkpointing=False)
     assert with_restarts(resumed) == (expected, [2, 3, 4, 5])
+
+
+def test_a_run_that_a_callback_has_interrupted_goes_on(base):
+    import transformers
+
+    class TimeLimit(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == 3
+
+    def prepare(trainer):
+        trainer.add_callback(TimeLimit)
+        return transformers_trainer.make_resumable(trainer)
+
+    train = partial(trainers.with_transformers, base=base, data="workers")
+    assert train(prepare, never)["steps"] == 3
+    assert with_restarts(partial(train, prepare), every=100) == (train(as_it_is, never), [3])
 
 
 def test_adapters_are_saved_without_their_base_and_refuse_another(base, tmp_path):

@@ -35,7 +35,8 @@ class Branch(WarmMethod):
     ) -> None:
         ours, theirs = socket.socketpair()
         super().__init__(ours)
-        self.env, self._knows_rank = env, knows_rank
+        self._env, self._knows_rank = env, knows_rank
+        self._variables_read: Sequence[str] = ()
         self._sent: set[tuple[str, tuple[str, ...]]] = set()
         self._pid, self._process, self._is_busy = 0, None, True
         with theirs:
@@ -48,6 +49,9 @@ class Branch(WarmMethod):
     def is_ready(self) -> bool:  # type: ignore[override]
         return not self._is_busy and not is_readable(self._control, 0)  # Only its end makes an idle one readable.
 
+    def suits(self, env: Mapping[str, str]) -> bool:
+        return self.is_ready and all(env.get(name) == self._env.get(name) for name in self._variables_read)
+
     async def load(self, imports: Sequence[Footprint]) -> None:
         if not self._pid:
             await self._read_answer()
@@ -57,7 +61,7 @@ class Branch(WarmMethod):
             path = [str(entry) for entry in sys.path]
             with open(memory_file("imports"), "w") as order:
                 json.dump(
-                    {"imports": wanted, "env": dict(self.env), "path": path, "knows_rank": self._knows_rank}, order
+                    {"imports": wanted, "env": dict(self._env), "path": path, "knows_rank": self._knows_rank}, order
                 )
                 order.flush()
                 self.ask(warm.IMPORT, [order.fileno()])
@@ -89,7 +93,7 @@ class Branch(WarmMethod):
         readiness = msgspec.json.decode(line, type=warm.Readiness)
         if readiness.trouble:
             raise SpoiledError(readiness.trouble)
-        self._pid, self._is_busy = readiness.pid, False
+        self._pid, self._variables_read, self._is_busy = readiness.pid, readiness.variables_read, False
 
     async def _becomes_readable(self) -> bool:
         """Not by `wait_for`, which before Python 3.12 drops a cancellation that comes with the answer."""

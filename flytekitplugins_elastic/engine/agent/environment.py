@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 
 from ...limits import usable_cpus
+from ...log import logger
 from ..protocol.messages import View
 from ..spec import Spec
 from ..worker.failures import SetupError
@@ -33,7 +34,12 @@ def count_workers(nproc: int | str) -> int:
 def node_environment(workers_on_machine: int) -> dict[str, str]:
     """The part that every worker shares, which the warm process must have before it imports torch."""
     env = dict(os.environ)
-    env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3") in ("1", "2"):
+        logger.warning(
+            "with TORCH_NCCL_ASYNC_ERROR_HANDLING=%s, a collective that times out releases the kernels behind it, so a "
+            "checkpoint may hold weights from unreduced gradients. The default, 3, ends the worker without that",
+            env["TORCH_NCCL_ASYNC_ERROR_HANDLING"],
+        )
     if workers_on_machine > 1:
         env.setdefault("OMP_NUM_THREADS", "1")  # Or each worker starts a thread for every core.
     return env

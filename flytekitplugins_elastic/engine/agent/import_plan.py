@@ -14,7 +14,6 @@ class ImportPlan:
     """For the process that all of a node's workers come from."""
     per_rank: list[Footprint]
     """For each worker's own process, if any import depends on the rank. These include the shared ones."""
-    rank_variables: set[str]
     left_out: dict[str, str]
     """The libraries that read a variable which keeps changing, each with that variable."""
 
@@ -38,5 +37,4 @@ def plan_imports(footprints: Sequence[Footprint], barred_modules: Set[str], barr
     allowed = [pair for pair in zip(footprints, closures(footprints), strict=True) if not pair[1] & barred]
     shared = [footprint for footprint, closure in allowed if not closure & ranked]
     everything = [footprint for footprint, _ in allowed]
-    variables = {name for footprint in everything for name in footprint.reads if name in PER_WORKER}
-    return ImportPlan(shared, everything if variables else [], variables, left_out)
+    return ImportPlan(shared, everything if len(everything) > len(shared) else [], left_out)

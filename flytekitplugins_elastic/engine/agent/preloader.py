@@ -35,9 +35,11 @@ class Preloader:
         self._footprints: dict[tuple[str, tuple[str, ...]], Footprint] = {}
         self._barred_modules: set[str] = set()
         self._barred_variables: set[str] = set()
-        self._plan = ImportPlan([], [], set(), {})
+        self._plan = ImportPlan([], [], {})
         self._shared: Branch | None = None
         self._own: dict[int, Branch] = {}
+        self._retired: list[Branch] = []
+        """They stay until the round is over, since some of its workers may have yet to be forked."""
         self._specs: Sequence[ProcessSpec] = ()
         self._started_from: dict[int, StartMethod] = {}
         self._causes: set[str] = set()
@@ -50,6 +52,7 @@ class Preloader:
     async def place(self, specs: Sequence[ProcessSpec]) -> list[tuple[Launcher, ProcessSpec]]:
         """Gives each worker the warmest process that suits it."""
         await self.launcher.until_ready()  # The warm process may have been killed since the last round.
+        self._close_retired()
         deadline = time.monotonic() + 1 + 2 * self._seconds  # By then the workers would have made the imports too.
         while not self._settled.is_set() and time.monotonic() < deadline:
             for branch in self._branches:
@@ -77,15 +80,13 @@ class Preloader:
     async def close(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
-        self._close_branches()
+        self._retire()
+        self._close_retired()
 
     def _warmest(self, index: int, spec: ProcessSpec) -> StartMethod:
-        own = self._own.get(index)
-        choices = (own if own and self._suits(own, spec) else None, self._shared)
-        return next((branch for branch in choices if branch and branch.is_ready), self._origin)
-
-    def _suits(self, own: Branch, spec: ProcessSpec) -> bool:
-        return all(own.env.get(name) == spec.env.get(name) for name in self._plan.rank_variables)
+        if (own := self._own.get(index)) and own.suits(spec.env):
+            return own
+        return self._shared if self._shared and self._shared.is_ready else self._origin
 
     def _knows_origin(self, spec: ProcessSpec) -> bool:
         """A worker tells only what it had to import itself, which is too little once its warm process is given up."""
@@ -128,17 +129,19 @@ class Preloader:
             self._due.set()
 
     def _start_afresh(self) -> None:
-        stale, last = self._branches, self._task
-        self._shared, self._own = None, {}
-        last.cancel()
-        last.add_done_callback(lambda _: _close(stale))  # Not before, since it may be waiting on their sockets.
+        self._task.cancel()
+        self._retire()
         self._settled.set()
         self._task = start_task("preloader", self._keep_up())
         self._plan_again()
 
-    def _close_branches(self) -> None:
-        _close(self._branches)
+    def _retire(self) -> None:
+        self._retired += self._branches
         self._shared, self._own = None, {}
+
+    def _close_retired(self) -> None:
+        while self._retired:
+            self._retired.pop().close()
 
     async def _keep_up(self) -> None:
         while await self._due.wait():
@@ -146,7 +149,8 @@ class Preloader:
             try:
                 await self._import_ahead()
             except (SpoiledError, OSError) as error:
-                self._close_branches()
+                self._retire()
+                self._close_retired()
                 self._note_setback(error)
             if not self._due.is_set():
                 self._settled.set()
@@ -163,7 +167,7 @@ class Preloader:
         shared = self._shared = self._shared or Branch(self._origin, self._spec.env, required=self._spec.libraries[:1])
         await shared.load(plan.shared)
         for index, spec in enumerate(self._specs if plan.per_rank else ()):
-            if index in self._own and not (self._own[index].is_ready and self._suits(self._own[index], spec)):
+            if index in self._own and not self._own[index].suits(spec.env):
                 self._own.pop(index).close()
             self._own[index] = self._own.get(index) or Branch(shared, spec.env, knows_rank=True)
         await together(own.load(plan.per_rank) for own in self._own.values())
@@ -179,8 +183,3 @@ class Preloader:
         if self._setbacks == MAX_SETBACKS:
             logger.warning("importing ahead has failed %d times, so each restart imports the libraries", MAX_SETBACKS)
         self._plan_again()
-
-
-def _close(branches: Sequence[Branch]) -> None:
-    for branch in branches:
-        branch.close()

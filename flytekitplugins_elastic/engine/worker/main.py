@@ -93,11 +93,21 @@ def _work(surroundings: Surroundings, descriptors: Descriptors, forked_from_call
         _watch_imports(surroundings, descriptors)
     work = transport.load_work(descriptors.work, reimport_main=not forked_from_caller)
     if surroundings.is_program:
-        _run_program(work)
-    elif surroundings.rank == 0:
-        transport.dump_result(work(), descriptors.result)
-    else:
-        work()
+        work = partial(_run_program, work)
+    value = work()
+    _wait_for_the_gpus()
+    if surroundings.rank == 0 and not surroundings.is_program:
+        transport.dump_result(value, descriptors.result)
+
+
+def _wait_for_the_gpus() -> None:
+    """Collectives may still be queued. They can fail yet, and other ranks need this one until they are done."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return
+    for device in range(torch.cuda.device_count()):
+        if torch.cuda.memory_reserved(device):  # On any other, it would make a context.
+            torch.cuda.synchronize(device)
 
 
 def _watch_imports(surroundings: Surroundings, descriptors: Descriptors) -> None:

@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from .footprint import PER_WORKER, Footprint, Variables, closures, lineage, owners
 
 _OUR_PACKAGE = __name__.partition(".")[0]
+ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+"""With it, `cuda.is_available()` gives the same answer without starting CUDA. Many libraries ask at import."""
+_HARMLESS = {ASK_NVML, "PYTEST_CURRENT_TEST"}
 
 
 class Guard:
@@ -37,8 +40,10 @@ class Guard:
 
     def _meet(self, footprint: Footprint) -> None:
         native = filter(footprint.reads_natively, os.environ) if footprint.native_prefixes else ()
-        for name in sorted({*footprint.reads, *native} - PER_WORKER - {"PYTEST_CURRENT_TEST"}):
+        for name in sorted({*footprint.reads, *native} - _HARMLESS):
             read = footprint.reads.get(name)
+            if read is None and name in PER_WORKER:  # Only torch and the front end may read them in a shared process.
+                continue
             # The caller has passed on what its own import of the same library set.
             if os.environ.get(name) not in (read, self._set_by_imports.get(name, read)):
                 self.on_mismatch(name, footprint.module)

@@ -14,7 +14,7 @@ from msgspec import Struct
 from ...protocol.texts import MAX_MESSAGE, shorten
 from . import hook
 from .footprint import PER_WORKER, Footprint
-from .guard import Guard, apply
+from .guard import ASK_NVML, Guard, apply
 from .hazards import Baseline
 from .recorder import Recorder
 
@@ -37,6 +37,8 @@ guard = Guard()
 def load(imports: Sequence[Footprint], is_trusted: bool = False, knows_rank: bool = False) -> Trouble | None:
     """After any trouble, this process must not be forked."""
     path = list(sys.path)
+    if not is_trusted:
+        os.environ.setdefault(ASK_NVML, "1")
     hook.listen(recorder := Recorder(footprints.extend))
     try:
         return next(filter(None, (_load_one(each, is_trusted, knows_rank) for each in imports)), None)
