@@ -44,7 +44,7 @@ def test_workers_see_what_torchrun_gives_them(tmp_path, monkeypatch, launcher):
             theirs["env"].pop(name, None)
         for name in ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"):  # New in each run.
             theirs["env"][name] = ours["env"][name]
-        assert ours["env"].pop(name := "TORCH_NCCL_ASYNC_ERROR_HANDLING") == "3" != theirs["env"].pop(name)
+        assert [side["env"].pop("TORCH_NCCL_ASYNC_ERROR_HANDLING") for side in (ours, theirs)] == ["3", "1"]
         ours["env"] = {name: ours["env"].get(name) for name in theirs["env"]}
         assert ours == theirs
 
