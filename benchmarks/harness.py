@@ -56,6 +56,16 @@ class Job(contextlib.ExitStack):
         self.callback(kill_tree, agent)
         return agent
 
+    def start_three(self, **env: str) -> list[psutil.Popen]:
+        """The first of them hosts the store, or leads. It returns once all are training."""
+        pods = [self.start(**env)]
+        while not pods[0].net_connections():
+            time.sleep(0.1)
+        pods += [self.start(**env) for _ in range(2)]
+        for rank in range(3):
+            self.first_step(rank=rank, size=3)
+        return pods
+
     def read(self) -> list[Event]:
         *lines, self._partial_line = (self._partial_line + self._events.read()).split("\n")
         self.events += map(json.loads, lines)

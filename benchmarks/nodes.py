@@ -27,12 +27,7 @@ def three_pods(side: str) -> Iterator[tuple[Job, Callable[[], psutil.Popen], lis
         elif side == "ours on etcd":
             env |= {"PET_RDZV_BACKEND": "etcd-v3", "PET_RDZV_ENDPOINT": stack.enter_context(etcd_endpoints())}
         job = stack.enter_context(Job(side.split()[0], {"nnodes": "2:3", "max_restarts": 10}, pause=0.01))
-        pods = [job.start(**env)]
-        while not pods[0].net_connections():
-            time.sleep(0.1)
-        pods += [job.start(**env) for _ in range(2)]
-        for rank in range(3):
-            job.first_step(rank=rank, size=3)
+        pods = job.start_three(**env)
         yield job, partial(job.start, **env), pods
 
 

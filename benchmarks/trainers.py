@@ -38,12 +38,7 @@ def worker_killed_at_once(library: str, side: str) -> dict[str, float]:
 def pod_lost(library: str, side: str) -> dict[str, float]:
     env = {"PET_NNODES": "2:3", "PET_RDZV_ENDPOINT": f"127.0.0.1:{unused_port()}", "OMP_NUM_THREADS": "1"}
     with Job(side, {"nnodes": "2:3", "max_restarts": 100}, workload=WORKLOAD, library=library) as job:
-        pods = [job.start(**env)]
-        while not pods[0].net_connections():
-            time.sleep(0.1)
-        pods += [job.start(**env) for _ in range(2)]
-        for rank in range(3):
-            job.first_step(rank=rank, size=3)
+        pods = job.start_three(**env)
         time.sleep(3 * UNDER_WAY if side == "ours" else 1)  # Three nodes import on these cores.
         # Not the store's host, without which torchrun cannot go on. The rank above it moves down.
         lost = next(pod for rank in (1, 0) for pod in pods[1:] if job.worker(rank) in tree(pod))

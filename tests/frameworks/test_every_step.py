@@ -121,6 +121,17 @@ def test_a_loop_of_ones_own(library, data, saves):
     assert with_restarts(train, every) == (expected, list(range(0, 12, every)))
 
 
+def test_a_scaler_is_restored():
+    from lightning.pytorch.plugins import MixedPrecision
+
+    def train(prepare, strike):
+        scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=3)
+        result = trainers.with_lightning(prepare, strike, size=8, plugins=MixedPrecision("16-mixed", "cpu", scaler))
+        return result | {"scale": scaler.get_scale()}
+
+    assert assert_same_after_restarts(train, lightning_trainer.make_resumable)["scale"] == 16
+
+
 def test_the_trainers_own_checkpoint_applies_to_the_first_start(base, tmp_path):
     train = partial(trainers.with_transformers, base=base, size=16, data="workers")
     whole = train(as_it_is, never, output_dir=tmp_path, save_strategy="steps", save_steps=1)
