@@ -6,9 +6,9 @@ import gc
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .lightning_strategy import class_names, refuse_strategy
+from .lightning_strategy import data_parallel_size, refuse_strategy
 from .own_loop import Loader, LoopState
-from .patches import refuse, wrap
+from .patches import class_names, refuse, wrap
 from .position import Position, Saved
 
 _WRAPPERS = {"_FabricModule", "_FabricOptimizer", "_FabricDataLoader"}
@@ -29,7 +29,7 @@ class FabricState(LoopState):
         return made
 
     def _take_up(self, wrappers: Iterable[Any]) -> None:
-        ranks = (getattr(self._fabric.strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas", 1)
+        ranks = data_parallel_size(self._fabric.strategy)
         for wrapper in wrappers:
             names = class_names(wrapper)
             if "_FabricModule" in names:

@@ -7,13 +7,14 @@ from typing import Any
 
 from ..engine.agent.environment import MAX_NODES
 from ..engine.worker.failures import SetupError
-from .patches import refuse
+from .patches import class_names, refuse
 
 _UNSUPPORTED = {"DeepSpeedStrategy": "DeepSpeed", "XLAStrategy": "XLA", "SingleDeviceXLAStrategy": "XLA"}
 
 
-def class_names(value: object) -> set[str]:
-    return {kind.__name__ for kind in type(value).__mro__}
+def data_parallel_size(strategy: Any) -> int:
+    size: int = (getattr(strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas", 1)
+    return size
 
 
 def refuse_strategy(strategy: Any) -> None:

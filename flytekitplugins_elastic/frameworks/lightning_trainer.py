@@ -17,8 +17,8 @@ import torch
 
 from ..progress import heartbeat
 from . import ddp, generators
-from .lightning_strategy import class_names, fit_to_the_job, refuse_strategy
-from .patches import refuse, refuse_optimizers, wrap, wrapped
+from .lightning_strategy import data_parallel_size, fit_to_the_job, refuse_strategy
+from .patches import class_names, refuse, refuse_optimizers, wrap, wrapped
 from .position import Position
 from .saver import Box, Saver
 
@@ -73,7 +73,7 @@ class _Run:
         loader, strategy = process(loader), self._trainer.strategy
         if not self._trainer.training:
             return loader
-        position = Position(loader, (getattr(strategy, "distributed_sampler_kwargs", {})).get("num_replicas", 1), 2)
+        position = Position(loader, data_parallel_size(strategy), ahead=2)
         position.is_held = self._is_resuming
         self._followed.append(position)
         return position.tracked

@@ -56,17 +56,22 @@ class LoopState(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """`load(into=)` has restored the objects by now. Without it, their places hold state dicts."""
         own, is_own = ranks.unpack(state["ranks"])
-        objects = {"models": self._models, "optimizers": self._optimizers, "loaders": self._loaders, **self._others()}
+        objects = {"models": self._models, "optimizers": self._optimizers, **self._others()}
+        _check_count("loaders", self._loaders, own["loaders"])
         for kind, mine in objects.items():
-            saved = own[kind] if kind == "loaders" else state[kind]
-            if isinstance(mine, list) and len(mine) != len(saved):
-                raise ValueError(f"it has {len(mine)} {kind}, and {len(saved)} were saved. Set all up before `load`")
-            for target, value in zip(mine, saved, strict=True) if isinstance(mine, list) and kind != "loaders" else ():
-                if value is not target:
-                    (unwrap(target) if isinstance(target, nn.Module) else target).load_state_dict(value)
+            if isinstance(mine, list):
+                _check_count(kind, mine, state[kind])
+                for target, value in zip(mine, state[kind], strict=True):
+                    if value is not target:
+                        (unwrap(target) if isinstance(target, nn.Module) else target).load_state_dict(value)
         for model, statistics in zip(self._models, own["statistics"], strict=True):
             ddp.restore_statistics(model, statistics)
         for loader, saved in zip(self._loaders, own["loaders"], strict=True):
             loader.resume(saved, is_own)
         if is_own:
             generators.restore(own["generators"])
+
+
+def _check_count(kind: str, mine: list[Any], saved: list[Any]) -> None:
+    if len(mine) != len(saved):
+        raise ValueError(f"it has {len(mine)} {kind}, and {len(saved)} were saved. Set all up before `load`")

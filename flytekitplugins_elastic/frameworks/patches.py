@@ -28,12 +28,16 @@ def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[No
         setattr(owner, method, own) if own else delattr(owner, method)
 
 
+def class_names(value: object) -> set[str]:
+    return {kind.__name__ for kind in type(value).__mro__}
+
+
 def refuse(what: str, instead: str = "leave resumable out, and use the library's own checkpoints") -> None:
     raise SetupError(f"resumable does not support {what}: {instead}.")
 
 
 def refuse_optimizers(optimizers: list[Any]) -> None:
     """These keep state that their `state_dict` lacks, or that only one rank can see."""
-    for name in {kind.__name__ for optimizer in optimizers for kind in type(optimizer).__mro__}:
+    for name in set[str]().union(*map(class_names, optimizers)):
         if name in ("ZeroRedundancyOptimizer", "LayerWiseDummyOptimizer", "Lomo", "AdaLomo"):
             refuse(f"the optimizer {name}")

@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ..checkpoint.server.server import ADDRESS_VARIABLE
-
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
@@ -16,6 +14,8 @@ def resumable(trainer: Any) -> Any:
     Outside an Elastic task the trainer is left as it is. For an `Accelerator` or a `Fabric`, the result is an
     object to put in a checkpoint's state.
     """
+    from ..checkpoint.server.server import ADDRESS_VARIABLE  # Not above: a task is serialized without torch.
+
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(trainer).__mro__}
     is_in_task = ADDRESS_VARIABLE in os.environ
     if ("transformers", "Trainer") in kinds:

@@ -118,3 +118,28 @@ def test_an_exit_handler_that_never_ends_gets_the_grace_period(tmp_path, monkeyp
     with pytest.raises(WorkerFailedError, match="ZeroDivisionError"):
         as_task(programs.write(tmp_path / "script.py", textwrap.dedent(source), HEADER))()
     assert "exit handlers have run for 1 s" in caplog.text
+
+
+def test_other_nodes_stop_while_a_crashed_scripts_handler_runs(tmp_path, said):
+    source = """
+        import atexit, psutil, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.broadcast_object_list(other := [os.getpid()], src=1)
+        if dist.get_rank() == 1:
+            time.sleep(1000)
+
+        @atexit.register
+        def outlast_the_other_worker():
+            while psutil.pid_exists(other[0]):
+                time.sleep(0.02)
+            say("the other node has stopped")
+
+        raise ValueError("bad batch")
+    """
+    task = ElasticScript("t", script=programs.write(tmp_path / "s.py", source, HEADER), task_config=Elastic(nnodes=2))
+
+    def crash():
+        with pytest.raises(WorkerFailedError, match="bad batch"):
+            task()
+
+    assert said(crash) == {"0": "the other node has stopped\n"}

@@ -11,7 +11,7 @@ import torch
 import trainers
 from torch.utils.data import DataLoader
 
-from flytekitplugins_elastic import ElasticSampler, checkpoint, resumable
+from flytekitplugins_elastic import ElasticSampler, checkpoint, progress, resumable
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import lightning_trainer, saver, transformers_trainer
 
@@ -119,6 +119,24 @@ def test_a_loop_of_ones_own(library, data, saves):
     expected, every = train(never), 1 if saves == "steps" else 4
     checkpoint.reset()
     assert with_restarts(train, every) == (expected, list(range(0, 12, every)))
+
+
+def test_every_batch_is_a_heartbeat_and_loggers_go_on(base, tmp_path, monkeypatch):
+    from lightning.pytorch.loggers import CSVLogger
+
+    monkeypatch.setattr(saver.Saver, "save", lambda *_: None)  # A save is a heartbeat too.
+    lightning = partial(trainers.with_lightning, logger=CSVLogger(tmp_path, version=0))
+    for train, module in (
+        (partial(trainers.with_transformers, base=base), transformers_trainer),
+        (lightning, lightning_trainer),
+    ):
+        with open(tmp_path / module.__name__, "wb+") as file:
+            counter, beats, saver._has_trained = progress.ProgressCounter(file.fileno()), [], False
+        monkeypatch.setattr(progress, "_reporting", (counter, lambda: None))
+        train(module.make_resumable, lambda *_, counter=counter, beats=beats: beats.append(counter.beats), size=8)
+        assert beats == sorted(set(beats))
+        assert len(beats) >= 8
+    assert "held_out" in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text()
 
 
 def test_a_scaler_is_restored():

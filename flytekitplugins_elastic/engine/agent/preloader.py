@@ -18,7 +18,7 @@ from ..spec import Spec
 from ..worker.imports.footprint import Footprint
 from ..worker.wire import WorkerEvent
 from .branch import Branch, SpoiledError
-from .import_plan import ImportPlan, plan_imports
+from .import_plan import plan_imports
 from .process import Launcher, ProcessSpec
 from .start_methods import SpawnMethod, StartMethod
 
@@ -35,7 +35,7 @@ class Preloader:
         self._footprints: dict[tuple[str, tuple[str, ...]], Footprint] = {}
         self._barred_modules: set[str] = set()
         self._barred_variables: set[str] = set()
-        self._plan = ImportPlan([], [], {})
+        self._left_out: dict[str, str] = {}
         self._shared: Branch | None = None
         self._own: dict[int, Branch] = {}
         self._retired: list[Branch] = []
@@ -157,9 +157,9 @@ class Preloader:
 
     async def _import_ahead(self) -> None:
         plan = plan_imports([*self._footprints.values()], self._barred_modules, self._barred_variables)
-        for module in sorted(plan.left_out.keys() - self._plan.left_out.keys()):
+        for module in sorted(plan.left_out.keys() - self._left_out.keys()):
             logger.info("%s reads %s at import, so each restart imports it again", module, plan.left_out[module])
-        self._plan = plan
+        self._left_out = plan.left_out
         if self._shared and not self._shared.is_ready:
             raise SpoiledError
         if not self._is_cold:

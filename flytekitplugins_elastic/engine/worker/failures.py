@@ -13,7 +13,7 @@ from pathlib import Path
 from ..protocol.messages import Failure
 from ..protocol.texts import MAX_MESSAGE, MAX_NAME, MAX_TRACE, shorten
 
-_OUR_CODE = str(Path(__file__).parents[2]) + os.sep
+OUR_CODE = str(Path(__file__).parents[2]) + os.sep
 _COLLECTIVE_TROUBLE = re.compile(
     r"gloo|nccl|process group watchdog|closed by peer|reset by peer|Dist(Network|Store|Backend)Error", re.I
 )
@@ -96,7 +96,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 def _trace(error: BaseException) -> str:
     """The traceback without our frames, and without the message, which is shown first."""
     summary = traceback.TracebackException.from_exception(error)
-    summary.stack[:] = [f for f in summary.stack if not f.filename.startswith((_OUR_CODE, "<frozen "))]
+    summary.stack[:] = [f for f in summary.stack if not f.filename.startswith((OUR_CODE, "<frozen "))]
     text = "".join(summary.format()).removesuffix("".join(summary.format_exception_only()))
     return shorten(text.rstrip(), MAX_TRACE)
 

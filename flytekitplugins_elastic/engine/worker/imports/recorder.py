@@ -12,19 +12,18 @@ import time
 from collections.abc import Callable, Container, Sequence
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
+from ..failures import OUR_CODE
 from .footprint import Footprint, Variables
 from .hook import Ending
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_OUR_CODE = str(Path(__file__).parents[3])
 _Environ: Any = type(os.environ)
 
 
 def is_installed(path: str) -> bool:
-    return path.startswith((_STANDARD_LIBRARY, _OUR_CODE)) or "site-packages" in path or "dist-packages" in path
+    return path.startswith((_STANDARD_LIBRARY, OUR_CODE)) or "site-packages" in path or "dist-packages" in path
 
 
 class Recorder:
