@@ -26,9 +26,10 @@ setup(
         "torch>=2.9,<2.15",
         "xxhash>=3.4",
     ],
-    extras_require={"examples": ["scikit-learn"]},
+    extras_require={"examples": ["scikit-learn"], "flyte2": ["flyte>=2.12,<2.13"]},
     entry_points={
         "console_scripts": ["flyte-elastic = flytekitplugins_elastic.cli:main"],
+        "flytekit.plugins": ["elastic = flytekitplugins_elastic.sigterm"],
         "fsspec.specs": ["elastic-agent = flytekitplugins_elastic.checkpoint.client.filesystem:AgentFileSystem"],
         "torchrun.handlers": ["etcd-v3 = flytekitplugins_elastic.torchrun:etcd_v3"],
     },

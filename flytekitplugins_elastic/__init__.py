@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .flyte1.script import ElasticScript
     from .frameworks.resumable import resumable
     from .frameworks.sampler import ElasticSampler
-    from .progress import heartbeat
+    from .progress import heartbeat, log_metrics
 
 __all__ = [
     "CleanPodPolicy",
@@ -26,6 +26,7 @@ __all__ = [
     "WorkerFailedError",
     "checkpoint",
     "heartbeat",
+    "log_metrics",
     "resumable",
 ]
 
@@ -38,6 +39,7 @@ _HOMES = {
     "RunPolicy": ".config",
     "WorkerFailedError": ".flyte1.errors",
     "heartbeat": ".progress",
+    "log_metrics": ".progress",
     "resumable": ".frameworks.resumable",
 }
 

@@ -57,6 +57,7 @@ class RunPolicy:
     """Kubeflow's run policy."""
 
     clean_pod_policy: CleanPodPolicy | None = None
+    """The default is `RUNNING`, since the pods of a job that has hit a limit would otherwise go on training."""
     ttl_seconds_after_finished: int | None = None
     """How long the finished PyTorchJob is kept."""
     active_deadline_seconds: int | None = None
@@ -91,13 +92,15 @@ class Elastic:
     rdzv_endpoint: str | Sequence[str] | None = None
     """Where an outside rendezvous service is, on the cluster: one or several `host:port`."""
     hang_timeout: float | None = None
-    """Seconds without `heartbeat()` or `checkpoint.save` after which a worker counts as failed."""
+    """Seconds without `heartbeat()`, `log_metrics` or `checkpoint.save` after which a worker counts as failed."""
     preload: Sequence[str] = ()
     """More libraries for the warm process to import, so that workers need not."""
     log_ranks: Collection[int] | None = None
     """The ranks whose output reaches the console. The default is all."""
     checkpoint_path: str | os.PathLike[str] | None = None
     """A URI or a folder where checkpoints outlive the execution. It may hold `{inputs.NAME}`."""
+    log_dir: str | os.PathLike[str] | None = None
+    """A folder that keeps each rank's output for each round. On a cluster, it is also stored with the task."""
 
     _subclass_hooks: ClassVar[list[Callable[[type[Elastic]], None]]] = []
 
@@ -268,8 +271,10 @@ def check(config: Elastic) -> None:
         _refuse("preload", config.preload, 'it needs start_method="warm" or "forkserver"')
     if config.log_ranks is not None and not _is_collection(config.log_ranks, lambda r: type(r) is int and r >= 0):
         _refuse("log_ranks", config.log_ranks, "use a list of ranks, such as [0]")
-    if (path := config.checkpoint_path) is not None and not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+    if (path := config.checkpoint_path) is not None and not _is_path(path):
         _refuse("checkpoint_path", path, 'use a URI or a folder, such as "s3://runs/{inputs.name}"')
+    if (path := config.log_dir) is not None and (not _is_path(path) or "://" in os.fspath(path)):
+        _refuse("log_dir", path, 'use a local folder, such as "logs". On a cluster it is stored with the task')
     _check_rendezvous(config)
     _check_policies(config)
 
@@ -318,6 +323,10 @@ def _seconds(option: str, value: Any, allow_zero: bool = False) -> float:
 
 def _is_collection(value: object, accepts: Callable[[Any], bool]) -> bool:
     return isinstance(value, Collection) and not isinstance(value, str) and all(map(accepts, value))
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(os.fspath(value))
 
 
 def _is_module_name(name: str) -> bool:

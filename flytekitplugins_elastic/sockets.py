@@ -24,6 +24,16 @@ def listen(host: str, port: int = 0) -> socket.socket:
     return listener
 
 
+def listen_for_datagrams(host: str) -> socket.socket:
+    is_dual = host == EVERY_ADDRESS and socket.has_dualstack_ipv6()
+    receiver = socket.socket(socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET, socket.SOCK_DGRAM)
+    if is_dual:
+        receiver.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    receiver.bind((host, 0))
+    receiver.setblocking(False)
+    return receiver
+
+
 def free_port() -> int:
     with listen(LOOPBACK) as listener:
         return int(listener.getsockname()[1])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
@@ -75,9 +75,22 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
             await asyncio.wait(running)
 
 
+async def within(seconds: float | None, awaitable: Awaitable[T]) -> T:
+    """As `asyncio.wait_for`, which before Python 3.12 drops a cancellation that comes together with the result."""
+    if seconds is None:
+        return await awaitable
+    task = asyncio.ensure_future(awaitable)
+    try:
+        if not (await asyncio.wait([task], timeout=seconds))[0]:
+            raise asyncio.TimeoutError
+        return task.result()
+    finally:
+        task.cancel()
+
+
 async def is_set_within(event: asyncio.Event, seconds: float) -> bool:
     with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
+        await within(seconds, event.wait())
     return event.is_set()
 
 

@@ -32,6 +32,7 @@ from flytekitplugins_elastic.config import Endpoint, NodeRange, Timeouts
         ({"preload": "transformers"}, 'such as ("transformers",)'),
         ({"preload": ["a"], "start_method": "spawn"}, 'needs start_method="warm"'),
         ({"log_ranks": 0}, "such as [0]"),
+        ({"log_dir": "s3://logs"}, "use a local folder"),
         ({"restart_policy": "never"}, "RestartPolicy.FAILURE"),
         ({"run_policy": RunPolicy(backoff_limit=-1)}, "backoff_limit=-1"),
     ],

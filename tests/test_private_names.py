@@ -108,3 +108,13 @@ def test_pythons_own_exit_steps():
 def test_torchs_store_factory():
     parameters = inspect.signature(sys.modules["torch.distributed.rendezvous"]._create_c10d_store).parameters
     assert list(parameters)[:5] == ["hostname", "port", "rank", "world_size", "timeout"]
+
+
+def test_torchs_native_log_level(monkeypatch):
+    from flytekitplugins_elastic.engine.rendezvous import native_log
+
+    monkeypatch.setattr(native_log, "_holders", set())
+    native_log.hide_warnings("test")
+    assert native_log._level.value == 2
+    native_log.show_warnings("test")
+    assert native_log._level.value == 1

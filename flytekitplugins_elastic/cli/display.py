@@ -31,6 +31,8 @@ def finding(found: Finding) -> str:
 
 
 def jobs(statuses: Sequence[JobStatus], with_namespace: bool) -> str:
+    from ..cluster.pods import IMAGE_TROUBLE
+
     job_rows: list[Sequence[object]] = [
         ("NAMESPACE", "EXECUTION", "JOB", "STATE", "RANGE", "NODES", "RESTARTS", "DETAIL")
     ]
@@ -38,7 +40,8 @@ def jobs(statuses: Sequence[JobStatus], with_namespace: bool) -> str:
     for job in statuses:
         sizes = f"{job.min_nodes}:{job.max_nodes}", f"{job.running}/{job.nodes}"
         restarts = job.restarts if job.backoff_limit is None else f"{job.restarts}/{job.backoff_limit}"
-        detail = "" if job.state in ("Running", "Succeeded") else job.detail
+        is_well = job.state in ("Running", "Succeeded") and not any(pod.state in IMAGE_TROUBLE for pod in job.pods)
+        detail = "" if is_well else job.detail
         job_rows.append((job.namespace, job.execution or "-", job.name, job.state, *sizes, restarts, detail))
         pod_rows += [(job.namespace, p.name, p.state, p.restarts, p.node or "-", p.detail) for p in job.pods]
     first = 0 if with_namespace else 1

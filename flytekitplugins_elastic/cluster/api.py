@@ -35,6 +35,8 @@ class Resource:
 
 PYTORCH_JOBS = Resource("/apis/kubeflow.org/v1", "pytorchjobs")
 PODS = Resource("/api/v1", "pods")
+EVENTS = Resource("/api/v1", "events")
+POD_TEMPLATES = Resource("/api/v1", "podtemplates")
 CONFIG_MAPS = Resource("/api/v1", "configmaps")
 DEPLOYMENTS = Resource("/apis/apps/v1", "deployments")
 ACCESS_REVIEWS = Resource("/apis/authorization.k8s.io/v1", "subjectaccessreviews")

@@ -11,7 +11,7 @@ from typing import Literal
 
 from ..config import Endpoint
 from . import etcd_health
-from .api import ACCESS_REVIEWS, PYTORCH_JOBS, Api
+from .api import ACCESS_REVIEWS, POD_TEMPLATES, PYTORCH_JOBS, Api, Json
 from .errors import ClusterError, ForbiddenError, NotFoundError
 from .installation import Flyte, find_flytes, find_operators, full_name
 from .jobs import has_crd
@@ -19,7 +19,7 @@ from .jobs import has_crd
 INSTALL_OPERATOR = (
     'kubectl apply --server-side -k "github.com/kubeflow/trainer.git/manifests/overlays/standalone?ref=v1.9.4"'
 )
-_ON_CLUSTER = ("crd", "operator", "plugin", "rbac")
+_ON_CLUSTER = ("crd", "operator", "plugin", "rbac", "template")
 _READ_VERBS, _WRITE_VERBS = ("get", "list", "watch"), ("create", "patch", "delete")
 
 
@@ -49,16 +49,17 @@ def examine_cluster(
     try:
         flytes = find_flytes(api, flyte_namespace)
     except ClusterError as error:
-        yield from (_unknown(check, error) for check in ("plugin", "rbac"))
+        yield from (_unknown(check, error) for check in ("plugin", "rbac", "template"))
         return
     if not flytes:
         where = f"namespace {flyte_namespace}" if flyte_namespace else "this cluster"
         detail = f"There is no flyte-binary or flytepropeller Deployment in {where}."
         yield Finding("plugin", "failed", detail, "Pass the --context of the cluster that runs Flyte's tasks.")
-        yield Finding("rbac", "unknown", "It needs Flyte's Deployment.")
+        yield from (Finding(check, "unknown", "It needs Flyte's Deployment.") for check in ("rbac", "template"))
     for flyte in flytes:
         yield _attempt("plugin", partial(_plugin, flyte))
         yield _attempt("rbac", partial(_rbac, api, flyte, namespace))
+        yield _attempt("template", partial(_default_template, api, flyte, namespace))
 
 
 def examine_etcd(members: Sequence[Endpoint], timeout: float) -> Finding:
@@ -152,6 +153,26 @@ def _rbac(api: Api, flyte: Flyte, namespace: str | None) -> Finding:
         f"--clusterrole=flyte-elastic-backend --serviceaccount={account}"
     )
     return Finding("rbac", "failed", f"Service account {account} may not {gaps}.", fix)
+
+
+def _default_template(api: Api, flyte: Flyte, namespace: str | None) -> Finding:
+    """Flyte merges it before it adds a task's shared memory, and fails the task if /dev/shm is mounted by then."""
+    setting = flyte.setting("plugins", "k8s", "default-pod-template-name")
+    if not (setting and (name := setting.value)):
+        return Finding("template", "ok", "Flyte has no default PodTemplate.")
+    named = partial(api.items, fieldSelector=f"metadata.name={name}")
+    # The one in a task's namespace takes the place of Flyte's own.
+    templates = list(named(POD_TEMPLATES.path(namespace))) or list(named(POD_TEMPLATES.path(flyte.namespace)))
+    if not (clashing := [full_name(each) for each in templates if _mounts_shared_memory(each)]):
+        return Finding("template", "ok", f"The default PodTemplate, {name}, does not mount /dev/shm.")
+    detail = f"The default PodTemplate {', '.join(clashing)} mounts /dev/shm, so Flyte fails a task that adds its own."
+    fix = f"Remove that mount, or give tasks pod_template_name={name!r} or Elastic(increase_shared_mem=False)."
+    return Finding("template", "failed", detail, fix)
+
+
+def _mounts_shared_memory(template: Json) -> bool:
+    merged = (each for each in template["template"]["spec"]["containers"] if each["name"] in ("default", "primary"))
+    return any(mount["mountPath"] == "/dev/shm" for each in merged for mount in each.get("volumeMounts", ()))
 
 
 def _is_allowed(api: Api, flyte: Flyte, verb: str, namespace: str) -> bool:

@@ -6,24 +6,23 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .api import PODS, PYTORCH_JOBS, Api, Json
-from .errors import ClusterError, ConflictError, InvalidTaskError, NoCrdError, NotFoundError, RejectedError
+from .api import EVENTS, PODS, PYTORCH_JOBS, Api, Json
+from .errors import (
+    ClusterError,
+    ConflictError,
+    ForbiddenError,
+    InvalidTaskError,
+    NoCrdError,
+    NotFoundError,
+    RejectedError,
+)
+from .pods import IMAGE_TROUBLE, PodStatus, deleted_pods, pod_status
 
 _JOB_LABEL = "training.kubeflow.org/job-name"
 _OPERATOR_PODS = "training.kubeflow.org/operator-name=pytorchjob-controller"
 _ENDED = ("Succeeded", "Failed")
-
-
-@dataclass(frozen=True)
-class PodStatus:
-    name: str
-    state: str
-    restarts: int
-    node: str | None
-    detail: str
-    """Why it waits, or how its last container ended."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,8 @@ def status(api: Api, namespace: str | None, execution: str | None) -> list[JobSt
     selector = f"{_OPERATOR_PODS},{_JOB_LABEL} in ({names})" if execution else _OPERATOR_PODS
     pods = defaultdict(list)
     for pod in api.items(PODS.path(namespace), labelSelector=selector):
-        pods[pod["metadata"]["namespace"], pod["metadata"]["labels"].get(_JOB_LABEL)].append(_pod_status(pod))
-    return [_job_status(job, pods[job["metadata"]["namespace"], job["metadata"]["name"]]) for job in jobs]
+        pods[pod["metadata"]["namespace"], pod["metadata"]["labels"].get(_JOB_LABEL)].append(pod_status(pod))
+    return [_examine(api, job, pods[job["metadata"]["namespace"], job["metadata"]["name"]]) for job in jobs]
 
 
 def scale(api: Api, namespace: str, execution: str, nodes: int) -> JobStatus:
@@ -151,23 +150,27 @@ def _job_status(job: Json, pods: list[PodStatus]) -> JobStatus:
     )
 
 
-def _pod_status(pod: Json) -> PodStatus:
-    now = pod.get("status", {})
-    containers = [*now.get("initContainerStatuses", ()), *now.get("containerStatuses", ())]
-    state, detail = now.get("reason") or now.get("phase", "Pending"), now.get("message", "")
-    for condition in now.get("conditions", ()):
-        if condition["type"] == "PodScheduled" and condition["status"] == "False":
-            detail = condition.get("message", "")
-    for container in reversed(containers):  # The first in trouble has the last word.
-        current, last = container.get("state", {}), container.get("lastState", {})
-        if waiting := current.get("waiting"):
-            state, detail = waiting.get("reason", state), waiting.get("message", detail)
-        if (ended := current.get("terminated") or last.get("terminated")) and ended["exitCode"]:
-            detail = f"last exit: code {ended['exitCode']} ({ended.get('reason', 'Error')})"
-    return PodStatus(
-        name=pod["metadata"]["name"],
-        state="Terminating" if "deletionTimestamp" in pod["metadata"] else state,
-        restarts=sum(container["restartCount"] for container in containers),
-        node=pod["spec"].get("nodeName"),
-        detail=detail,
-    )
+def _examine(api: Api, job: Json, pods: list[PodStatus]) -> JobStatus:
+    """Flyte never looks at pods, so this is where a user learns what they have been through."""
+    found = _job_status(job, pods)
+    if found.state == "Failed":
+        return _post_mortem(api, job, pods)
+    if found.state not in _ENDED and (stuck := next((pod for pod in found.pods if pod.state in IMAGE_TROUBLE), None)):
+        fix = "check the image's name and its pull secret"
+        return replace(found, detail=f"{stuck.name} cannot pull its image, and Flyte waits with no error: {fix}.")
+    return found
+
+
+def _post_mortem(api: Api, job: Json, pods: list[PodStatus]) -> JobStatus:
+    """The operator has most likely deleted the pods."""
+    name, path = job["metadata"]["name"], EVENTS.path(job["metadata"]["namespace"])
+    try:
+        selectors = "reason=Started", f"involvedObject.name={name}"
+        deleted = deleted_pods(name, (event for each in selectors for event in api.items(path, fieldSelector=each)))
+        note = "" if deleted or pods else "Its pods and their events are gone: read the logs that they stored."
+    except ForbiddenError:
+        deleted, note = [], "You may not list events, which tell of its deleted pods."
+    found = _job_status(job, list({pod.name: pod for pod in (*deleted, *pods)}.values()))
+    if (worst := max(found.pods, key=lambda pod: pod.restarts, default=None)) and worst.restarts:
+        note = f"{worst.name} died most often: {worst.restarts} time{'s' * (worst.restarts > 1)}."
+    return replace(found, detail=f"{found.detail.rstrip('.')}. {note}") if note else found

@@ -35,7 +35,7 @@ class OperatorEnvironment:
         if not pet.keys() & {"NNODES", "RDZV_ENDPOINT", "MASTER_ADDR"}:
             return None
         # The operator gives no PET_NODE_RANK. It names its pods JOB-worker-N.
-        pod = re.fullmatch(r".+-worker-(\d+)", env.get("_F_WN") or hostname)
+        pod = re.fullmatch(r".+-worker-(\d+)", env.get("_F_WN") or env.get("_F_PN") or hostname)
         port = parse_count("PET_MASTER_PORT", pet.get("MASTER_PORT", DEFAULT_MASTER_PORT), least=1)
         pairs = (pair.partition("=") for pair in pet.get("RDZV_CONF", "").split(",") if pair.strip())
         return cls(

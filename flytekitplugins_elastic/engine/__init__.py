@@ -1,19 +1,6 @@
 """Runs one node of a job. It knows no Flyte."""
 
-from __future__ import annotations
-
-from .agent.start_methods import start_method_for
+from .entry import run
 from .spec import JoinSpec, Outcome, Sink, Spec, Work
 
 __all__ = ["JoinSpec", "Outcome", "Sink", "Spec", "Work", "run"]
-
-
-def run(spec: Spec, work: Work, sink: Sink) -> Outcome:
-    """Returns when the job has ended, or this node has left it. Only the warm process stays, for the next call.
-
-    If the agent itself fails, the node leaves the job and the error is raised.
-    """
-    start_method = start_method_for(spec.start_method, spec.libraries, spec.preload, spec.env)
-    from .agent.runner import run_node  # Only now, so that torch loads here and in the warm process at the same time.
-
-    return run_node(spec, work.dump, work.locate, sink, start_method)

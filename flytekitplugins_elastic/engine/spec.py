@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..checkpoint.format.location import BlobLocation, UploadPolicy
 from ..cluster.etcd_credentials import EtcdCredentials
 from ..config import BUILT_IN_BACKENDS, NodeRange, Timeouts
-from .protocol.events import Event
+from ..log import logger
+from .output import Output
+from .protocol.events import Event, Readings
 from .protocol.messages import Failure
 from .protocol.node_io import ExitKind
 from .worker import transport
+from .worker.failures import unwrap
 
 OWN_FOLDER = "FLYTE_ELASTIC_NODE_FOLDER"
 """The variable that gives workers their node's `own_folder`."""
@@ -53,6 +58,8 @@ class JoinSpec:
     """Whatever such a handler says, since the caller of a local run has to get rank 0's value."""
     needs_first_node: bool = False
     """For the same reason, node 0 is not excluded for its failures."""
+    awaits_every_number: bool = False
+    """After a success, the leader stays for nodes that have yet to come, since nothing else would tell them."""
 
     def configured(self, configs: Mapping[str, Any], env: Mapping[str, str]) -> JoinSpec:
         """With what `rdzv_configs` and the variables say. Another handler's keys are its own business."""
@@ -81,7 +88,8 @@ class Spec:
     """The front end's own modules, for the warm process to import. The first is the one that loads the work."""
     preload: Sequence[str] = ()
     hang_timeout: float | None = None
-    log_ranks: Collection[int] | None = None
+    output: Output = field(default_factory=Output)
+    role: str = "default"
     is_program: bool = False
     """The work is a whole program, which succeeds by exiting with 0."""
     life_record: str | None = None
@@ -138,6 +146,30 @@ class Outcome:
     result: Result | None = None
     """Rank 0's value or the first cause's exception, if that rank ran on this node."""
 
+    def exit_if_cut_short(self) -> None:
+        """Both pass through Flyte's runtimes, which then write nothing."""
+        if self.kind == "interrupted":
+            raise KeyboardInterrupt
+        if self.kind in ("evicted", "left"):
+            raise SystemExit(128 + signal.SIGTERM if self.kind == "evicted" else 1)
+
+    def require_result(self, is_local: bool) -> Result:
+        """After a success. A node that was started by hand, and has not had rank 0, exits here."""
+        if self.result is None and is_local:
+            raise RuntimeError(
+                "The job finished without this node, and only this one can return its result: see the log."
+            )
+        if self.result is None:
+            logger.info("the job has finished, and rank 0's node has its result")
+            raise SystemExit(0)
+        return self.result
+
+    def original_error(self) -> Exception | None:
+        with contextlib.suppress(Exception):  # Many exceptions cannot be unpickled.
+            if self.result and isinstance(error := unwrap(self.result.load()), Exception):
+                return error
+        return None
+
 
 class Sink:
     """Where a job's story and its result go. This one keeps nothing.
@@ -148,8 +180,11 @@ class Sink:
     def record(self, events: Sequence[Event]) -> None:
         """On every node, in the order in which they happened."""
 
+    def measure(self, readings: Readings) -> None:
+        """On the node that has rank 0, about once a second."""
+
     def publish(self) -> None:
-        """Now and then, on the node that has rank 0, if events have been recorded since the last time."""
+        """Now and then, on the node that has rank 0, if anything has been recorded since the last time."""
 
     def convert(self, outcome: Outcome) -> None:
         """On the writer: gets the job's outputs or its error ready, and stores nothing yet."""

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from flytekit.configuration import Config
@@ -12,6 +16,27 @@ from flytekit.core.context_manager import ExecutionParameters, FlyteContext, fly
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.core.node import Node
 from flytekit.interfaces.stats.taggable import TaggableStats
+
+_TENSOR_LOADERS = ("flytekit.extras.pytorch.native", "flytekit.extras.pytorch.checkpoint")
+_swapping = threading.RLock()
+
+
+class _TorchWithoutCuda:
+    cuda = SimpleNamespace(is_available=lambda: False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.modules["torch"], name)
+
+
+@contextlib.contextmanager
+def tensors_on_the_cpu() -> Iterator[None]:
+    """flytekit loads tensor and module inputs onto GPU 0, where the agent would then hold a context."""
+    with contextlib.ExitStack() as stack:
+        for module in filter(None, map(sys.modules.get, _TENSOR_LOADERS)):
+            stack.enter_context(_swapping)
+            stack.callback(setattr, module, "torch", module.torch)
+            vars(module)["torch"] = _TorchWithoutCuda()
+        yield
 
 
 def checkpoint_paths(params: ExecutionParameters) -> tuple[str | None, str | None]:

@@ -4,33 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import uuid
 from pathlib import Path
 
 from flyteidl.core.errors_pb2 import ErrorDocument
 from flytekit.core.data_persistence import FileAccessProvider
 
-from ..engine.protocol.texts import shorten
+from ..engine.pod import RESULT_FILE
+from ..engine.protocol.texts import MAX_ERROR, shorten
 from .storage import Storage
-
-MAX_ERROR = 100_000
-"""Characters of an error's message, which keeps its file under 1 MiB."""
-_RESULT_FILE = re.compile(r"outputs\.pb|error(-\w+)?\.pb")
 
 
 class OutputFolder:
     def __init__(self, storage: Storage, path: str) -> None:
         self._storage, self._path = storage, path.rstrip("/")
 
-    def has_result(self) -> bool:
-        return any(map(_RESULT_FILE.fullmatch, self._storage.names_in(self._path)))
-
     def put(self, local_folder: str) -> None:
         """The result goes last, since it may point to the other files."""
         files = (path for path in Path(local_folder).rglob("*") if path.is_file())
-        for file in sorted(files, key=lambda file: bool(_RESULT_FILE.fullmatch(file.name))):
-            if _RESULT_FILE.fullmatch(file.name) and file.name.startswith("error"):
+        for file in sorted(files, key=lambda file: bool(RESULT_FILE.fullmatch(file.name))):
+            if RESULT_FILE.fullmatch(file.name) and file.name.startswith("error"):
                 _shorten_error(file)
             self._put_whole(str(file), f"{self._path}/{file.relative_to(local_folder)}")
 

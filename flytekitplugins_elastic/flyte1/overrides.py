@@ -34,8 +34,9 @@ def encode(config: Elastic) -> str:
         return vars(value) if hasattr(value, "backoff_limit") else list(value)
 
     options = {option.name: getattr(config, option.name) for option in dataclasses.fields(Elastic)}
-    if options["checkpoint_path"] is None:  # The text names the task, whose name must not change with a release.
-        del options["checkpoint_path"]
+    for newer in ("checkpoint_path", "log_dir"):  # The text names the task, whose name must not change with a release.
+        if options[newer] is None:
+            del options[newer]
     return json.dumps(options, default=plain, sort_keys=True)
 
 

@@ -1,61 +1,46 @@
-"""A pod of a PyTorchJob.
-
-The operator calls the job a success as soon as any pod exits with 0, and Flyte then reads the
-output folder at once. So one pod stores the result, the others exit with 0 only after it has, and
-a pod with trouble of its own exits with another status and writes nothing.
-"""
+"""A pod of a PyTorchJob: flytekit converts its inputs and its result, each when the job says so."""
 
 from __future__ import annotations
 
 import contextlib
-import traceback
-from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
 from flytekit.exceptions.system import FlyteNonRecoverableSystemException
 from flytekit.exceptions.user import FlyteUserRuntimeException
 
-from .. import engine
-from ..engine import Outcome
+from ..engine import JoinSpec, Outcome, pod
+from ..engine.placement import Setting, place
 from ..engine.worker.failures import Recoverable, SetupError
-from ..log import logger
 from . import internals
 from .call import Call
 from .dispatch import Dispatch, Ending
 from .entrypoint import Entrypoint
 from .errors import error_for
 from .output_folder import OutputFolder
-from .placement import TaskFacts, place
-from .reporter import Reporter
-from .run import exit_if_cut_short, value_of
+from .reporter import DeckReporter
+from .run import value_of
+from .setting import TaskFacts, setting_of, work_of
 from .storage import Storage
 
 
 def run_pod(task: TaskFacts, entrypoint: Entrypoint) -> NoReturn:
-    """It joins before it converts its inputs, so that trouble with them can be weighed against the job."""
+    setting = setting_of(task, entrypoint.ctx)
     try:
-        placement = place(task, entrypoint.ctx)
+        placement = place(setting)
     except (SetupError, ValueError) as error:
         raise FlyteUserRuntimeException(error) from error
-    spec = replace(placement.spec, outlasts_setup_errors=True)
-    try:
-        sink = _PodSink(task, entrypoint, spec.join)
-        outcome = engine.run(spec, placement.work(entrypoint.ctx, sink.convert_inputs), sink)
-    except Exception as error:
-        logger.error("this pod's agent failed:\n%s", "".join(traceback.format_exception(error)))
-        raise SystemExit(1) from None
-    exit_if_cut_short(outcome)
+    sink = _PodSink(task, entrypoint, setting, placement.spec.join)
+    pod.run_pod(placement.spec, work_of(setting, placement, sink.convert_inputs), sink)
     raise SystemExit(sink.exit_status)
 
 
-class _PodSink(Reporter):
-    def __init__(self, task: TaskFacts, entrypoint: Entrypoint, join: engine.JoinSpec) -> None:
+class _PodSink(DeckReporter):
+    def __init__(self, task: TaskFacts, entrypoint: Entrypoint, setting: Setting, join: JoinSpec) -> None:
         super().__init__(entrypoint.ctx, task.with_deck)
-        self._task, self._entrypoint, self._join = task, entrypoint, join
+        self._task, self._entrypoint, self._setting, self._join = task, entrypoint, setting, join
         self._dispatch = Dispatch(entrypoint.ctx, entrypoint.dispatch_execute)
-        self._storage = Storage.of(entrypoint.ctx.file_access)
-        self._folder = OutputFolder(self._storage, entrypoint.output_prefix)
+        self._folder = OutputFolder(Storage.of(entrypoint.ctx.file_access), entrypoint.output_prefix)
         self._ending = Ending()
         self.exit_status = 0
 
@@ -84,16 +69,7 @@ class _PodSink(Reporter):
         self.exit_status = self._entrypoint.store(self._ending.replay, self._folder.put)
 
     def is_stored(self) -> bool:
-        return self._folder.has_result()
+        return pod.has_result(self._setting, self._entrypoint.output_prefix)
 
     def claim(self) -> bool:
-        marker = f"{self._storage.raw_output_prefix}{self._join.job_id}.started"
-        filesystem = self._storage.filesystem(marker)
-        if filesystem.exists(marker):  # Not every store honours "x".
-            return False
-        try:
-            with filesystem.open(marker, "xb") as file:
-                file.write(self._join.name.encode())
-        except FileExistsError:
-            return False
-        return True
+        return pod.claim_start(self._setting, self._join)

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import importlib.machinery
-import importlib.util
 import inspect
 import os
-import shutil
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +15,6 @@ from flytekit.core.python_function_task import PythonInstanceTask
 from flytekit.extras.tasks.shell import OutputLocation
 
 from ..config import Elastic
-from ..engine.worker.failures import SetupError
 from ..engine.worker.programs import Program
 from . import arguments, shipping
 from .node_paths import Place, Roots
@@ -73,7 +68,7 @@ class ElasticScript(ElasticTask, PythonInstanceTask[Elastic]):
         directories: list[Place] = []
 
         def prepare() -> tuple[Any, dict[str, Any]]:
-            program = _confirm(self._program)
+            program = self._program.confirmed()
             values.update({f"inputs.{name}": arguments.as_words(value) for name, value in inputs.items()})
             places, roots = {}, Roots.here(folder := _working_directory())
             for output in self._outputs:
@@ -141,34 +136,6 @@ def _locate(script: object, module: str | None, executable: object, folder: str)
     if os.path.isfile(path):
         shipping.ship(path, [os.path.dirname(path), folder])
     return Program("executable", path) if script is None else Program("script", path, (os.path.dirname(path),))
-
-
-def _confirm(program: Program) -> Program:
-    """On the node that runs it, and before any worker starts."""
-    if program.cwd and not os.path.isdir(program.cwd):
-        raise SetupError(f"cwd={program.cwd!r} does not exist on this node: put it in the image or the project.")
-    if program.form == "executable":
-        if path := shutil.which(program.target):
-            return replace(program, target=os.path.abspath(path))
-        raise SetupError(f"executable={program.target!r} is not on PATH, or may not be executed.")
-    if program.form == "script" and not os.path.isfile(program.target):
-        raise SetupError(f"script={program.target!r} does not exist on this node: put it in the image or the project.")
-    if program.form == "module":
-        program = replace(program, search_path=(program.cwd or os.getcwd(), *program.search_path))
-        if not _is_importable(program.target, [*program.search_path, *sys.path]):
-            raise SetupError(
-                f"module={program.target!r} cannot be found: install it, or put it beside the task's file."
-            )
-    return program
-
-
-def _is_importable(name: str, path: list[str]) -> bool:
-    """Without importing its package here."""
-    first, *rest = name.split(".")
-    spec = importlib.machinery.PathFinder.find_spec(first, path) or importlib.util.find_spec(first)
-    for part in rest:
-        spec = spec and importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
-    return spec is not None
 
 
 def _declare(outputs: Mapping[str, type] | Sequence[OutputLocation]) -> list[OutputLocation]:

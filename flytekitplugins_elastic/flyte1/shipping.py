@@ -1,7 +1,6 @@
-"""Makes a script travel with `pyflyte run --remote`.
+"""Makes files that are not loaded, such as a script, travel with `pyflyte run --remote`.
 
-pyflyte packs the files of the modules that are loaded, and a script is not loaded. So each of its
-files gets an empty module that only names it.
+pyflyte packs the files of the modules that are loaded. So each of those files gets an empty module that only names it.
 """
 
 from __future__ import annotations
@@ -10,7 +9,9 @@ import contextlib
 import modulefinder
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
 
 
 def ship(path: str, search_path: Sequence[str]) -> None:
@@ -18,7 +19,7 @@ def ship(path: str, search_path: Sequence[str]) -> None:
     finder = modulefinder.ModuleFinder(list(search_path))
     with contextlib.suppress(SyntaxError, ValueError, ImportError, AttributeError):  # It need not be Python.
         finder.run_script(path)
-    _add(path, finder)
+    _add([path, *_files_of(finder)])
 
 
 def ship_module(name: str, search_path: Sequence[str]) -> None:
@@ -26,11 +27,22 @@ def ship_module(name: str, search_path: Sequence[str]) -> None:
     for candidate in (name, f"{name}.__main__"):
         with contextlib.suppress(SyntaxError, ImportError, AttributeError):  # It may be installed in the image.
             finder.import_hook(candidate)
-    _add(None, finder)
+    _add(_files_of(finder))
 
 
-def _add(path: str | None, finder: modulefinder.ModuleFinder) -> None:
+@cache
+def ship_this_package() -> None:
+    """pyflyte takes an editable install for the user's code, and a part of it would hide the image's whole copy."""
+    if "flytekit.clis.sdk_in_container.pyflyte" in sys.modules:
+        _add(map(str, Path(__file__).parents[1].rglob("*.py")))
+
+
+def _files_of(finder: modulefinder.ModuleFinder) -> list[str | None]:
+    return [vars(module)["__file__"] for module in finder.modules.values()]
+
+
+def _add(files: Iterable[str | None]) -> None:
     loaded = {vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is types.ModuleType}
-    for file in {path, *(vars(module)["__file__"] for module in finder.modules.values())} - loaded - {None}:
+    for file in set(files) - loaded - {None}:
         placeholder = sys.modules[f"<shipped {file}>"] = types.ModuleType(f"<shipped {file}>")
         placeholder.__file__ = file

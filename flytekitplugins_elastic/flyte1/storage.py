@@ -10,12 +10,11 @@ from flytekit.configuration import DataConfig
 from flytekit.core.context_manager import FlyteContext
 from flytekit.core.data_persistence import FileAccessProvider
 
-from ..checkpoint.format.location import BlobLocation, Claimant
+from ..checkpoint.format.location import BlobLocation
 from . import internals
 
 OUR_CHECKPOINTS = "elastic"
 """The folder in Flyte's checkpoint path that `checkpoint.save` fills."""
-SHARED_FOLDER = "FLYTE_ELASTIC_SHARED_FOLDER"
 
 
 @dataclass(frozen=True)
@@ -52,19 +51,3 @@ def blob_location(ctx: FlyteContext) -> BlobLocation | None:
         return None
     current, previous = (path and f"{path.rstrip('/')}/{OUR_CHECKPOINTS}" for path in (current, previous))
     return BlobLocation(Storage.of(ctx.file_access).filesystem, str(current), previous)
-
-
-def lasting_location(ctx: FlyteContext, path: str, job_id: str, on_cluster: bool) -> BlobLocation:
-    """A retry has another job id, and shows by Flyte's checkpoint paths which job it follows."""
-    attempt = blob_location(ctx) if on_cluster else None
-    claimant = Claimant(job_id, attempt.folder, attempt.previous) if attempt else Claimant(job_id)
-    return BlobLocation(Storage.of(ctx.file_access).filesystem, path, claimant=claimant)
-
-
-def ledger_location(ctx: FlyteContext, job_id: str, on_cluster: bool) -> BlobLocation | None:
-    """A local run's raw output prefix is a folder of its own, unless the user has named a remote one."""
-    storage = Storage.of(ctx.file_access)
-    prefix = os.environ.get(SHARED_FOLDER) or storage.raw_output_prefix
-    if not (on_cluster or os.environ.get(SHARED_FOLDER) or FileAccessProvider.is_remote(prefix)):
-        return None
-    return BlobLocation(storage.filesystem, f"{prefix.rstrip('/')}/{job_id}.hosts")

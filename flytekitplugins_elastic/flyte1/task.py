@@ -16,10 +16,13 @@ from flytekit.core.python_auto_container import PythonAutoContainerTask
 from flytekit.core.resources import construct_extended_resources
 from flytekit.core.task import TaskPlugins
 
+from ..cluster import template
 from ..config import Elastic, check, for_every_elastic_class
+from ..engine import checkpoint_path
 from ..engine.worker.failures import SetupError
 from ..engine.worker.user_modules import refuse_call_during_import
-from . import checkpoint_path, internals, overrides, template
+from ..sigterm import exit_on_sigterm
+from . import internals, overrides, shipping
 from .agent_files import file_outputs
 from .call import Call
 from .context import WorkerContext
@@ -28,9 +31,9 @@ from .entrypoint import Entrypoint
 from .errors import WorkerFailedError
 from .node_paths import Place
 from .output_directories import OutputDirectories, may_hold_directories
-from .placement import TaskFacts, is_on_cluster
 from .pod import run_pod
 from .run import run_task
+from .setting import TaskFacts, is_on_cluster
 
 if TYPE_CHECKING:
     from flyteidl.core.tasks_pb2 import ExtendedResources
@@ -55,6 +58,7 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         # Version 1 selects the Kubeflow form of `custom`.
         super().__init__(task_config=task_config, task_type_version=1, **kwargs)
         checkpoint_path.check(task_config, self.python_interface.inputs)
+        shipping.ship_this_package()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         refuse_call_during_import()
@@ -85,17 +89,21 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         return super().environment | own
 
     def get_custom(self, settings: SerializationSettings) -> dict[str, Any]:
-        return template.custom(self.config)
+        return template.custom(self.name, self.config, self.pod_template)
 
     def get_extended_resources(self, settings: SerializationSettings) -> ExtendedResources | None:
         # Flyte mounts this in the primary container alone, so no pod template needs to change.
-        wanted = self.config.increase_shared_mem and not template.mounts_shared_memory(self.pod_template)
+        wanted = template.needs_shared_memory(self.config, self.metadata.pod_template_name or self.pod_template)
         shared_memory = self.shared_memory or (True if wanted else None)
         return construct_extended_resources(accelerator=self.accelerator, shared_memory=shared_memory)
 
     def dispatch_execute(self, ctx: FlyteContext, input_literal_map: Any) -> Any:
         self._take_over_pod(ctx)
         return super().dispatch_execute(ctx, input_literal_map)
+
+    def _literal_map_to_python_input(self, literal_map: Any, ctx: FlyteContext) -> dict[str, Any]:
+        with internals.tensors_on_the_cpu():
+            return super()._literal_map_to_python_input(literal_map, ctx)
 
     def run_on_workers(
         self,
@@ -153,6 +161,9 @@ class ElasticFunctionTask(ElasticTask, PythonFunctionTask[Elastic]):
     def execute(self, **kwargs: Any) -> Any:
         return self.run_on_workers(kwargs, lambda: (self.task_function, kwargs))
 
+
+if "FLYTE_INTERNAL_EXECUTION_ID" in os.environ:  # Also on the plain pod of a task with one node.
+    exit_on_sigterm()
 
 # flytekit looks plugins up by the exact type of the config.
 for_every_elastic_class(lambda kind: TaskPlugins.register_pythontask_plugin(kind, ElasticFunctionTask))

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..progress import heartbeat
+from ..progress import heartbeat, log_metrics, scalars_in
 from . import ddp, generators
 from .lightning_strategy import data_parallel_size, fit_to_the_job, refuse_strategy
 from .patches import class_names, refuse, refuse_optimizers, wrap, wrapped
@@ -61,6 +61,7 @@ class _Run:
             (trainer.strategy, "process_dataloader", self._follow),
             (self._loop, "reset", self._begin_epoch),
             (trainer.strategy, "on_train_end", self._save_last),
+            (trainer._logger_connector, "log_metrics", self._pass_metrics_on),
         ]
         self._is_sharded = "ModelParallelStrategy" in class_names(trainer.strategy)
         self._followed: list[Position] = []
@@ -154,8 +155,14 @@ class _Run:
         if self._saver.is_due(trainer.global_step) and has_stepped:
             self._saver.save(trainer.global_step, partial(self._describe, batch_idx))
 
+    def _pass_metrics_on(self, log: Method, metrics: dict[str, Any], step: int | None = None) -> None:
+        """Lightning calls this for its loggers, whether or not it has any."""
+        if not self._trainer.sanity_checking:
+            log_metrics(scalars_in(metrics), self._trainer.global_step)
+        log(metrics, step)
+
     def on_train_batch_end(self, *_: Any) -> None:
-        heartbeat()
+        log_metrics({}, self._trainer.global_step)
         for key, metric in self._epoch_metrics().items() if self._epoch_sums else ():
             if saved := self._epoch_sums.pop(key, None):
                 is_extreme = metric.meta.is_max_reduction or metric.meta.is_min_reduction

@@ -19,7 +19,7 @@ from transformers.trainer_callback import ExportableState
 
 from ..checkpoint.format.classes import is_stateful
 from ..log import logger
-from ..progress import heartbeat
+from ..progress import heartbeat, log_metrics, scalars_in
 from . import adapters, ddp, generators, prepared_loaders
 from .patches import refuse, refuse_optimizers, wrap, wrapped
 from .position import Position
@@ -164,6 +164,11 @@ class _Run(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.on_substep_end()
         state.epoch = self._epoch + self._batches / self._batches_in_epoch
+        log_metrics({}, state.global_step)
+
+    def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if "train_runtime" not in (logs := given["logs"]):  # That is the summary of the run, and no point of a curve.
+            log_metrics(scalars_in(logs), state.global_step)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         heartbeat()

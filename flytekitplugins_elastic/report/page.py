@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
 from ..engine.protocol.blame import explain, name_ranks
+from ..engine.protocol.events import Event
+from . import charts
+from .curves import Curves
 from .timeline import Round, Timeline, duration
 
 COLUMNS = 1000
@@ -20,22 +23,32 @@ _STYLE = """<style>
 .elastic h2{font-size:16px;margin:24px 0 8px}
 .elastic .figures{display:flex;flex-wrap:wrap;gap:12px 40px}.elastic .figures b{display:block;font-size:24px}
 .elastic .scroll{max-height:420px;overflow:auto}
-.elastic .lane{display:grid;grid-template-columns:200px 1fr;gap:12px;align-items:center;margin:3px 0}
+.elastic .lane{display:grid;grid-template-columns:min(200px,22%) 1fr;gap:12px;align-items:center;margin:3px 0}
 .elastic .lane>span{overflow:hidden;text-overflow:ellipsis;white-space:nowrap}
 .elastic svg{width:100%;height:22px;display:block}
+.elastic .charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(300px,100%),1fr));gap:16px 28px}
+.elastic figure{margin:0;display:grid;grid-template-columns:52px minmax(0,1fr);gap:2px 6px;align-content:end}
+.elastic figcaption{grid-column:1/3;overflow-wrap:anywhere}.elastic figure .axis{grid-column:2}
+.elastic .y{display:flex;flex-direction:column;justify-content:space-between;text-align:right;color:#666;font-size:12px}
+.elastic figure svg{height:130px;background:#f6f6f6;overflow:visible}
+.elastic figure path{fill:none;stroke-width:1.5;stroke-linecap:round;stroke-linejoin:round}
+.elastic figure path{vector-effect:non-scaling-stroke}.elastic figure .restarts{stroke-width:1;stroke-dasharray:3 3}
 .elastic .axis{display:flex;justify-content:space-between;color:#666;font-size:12px}
 .elastic .key{color:#555;font-size:12px}.elastic i{display:inline-block;width:10px;height:10px;margin:0 4px 0 14px}
-.elastic table{width:100%;border-collapse:collapse}
+.elastic table{width:100%;min-width:620px;border-collapse:collapse}
 .elastic th,.elastic td{text-align:left;vertical-align:top;padding:4px 16px 4px 0;border-bottom:1px solid #e5e5e5}
-.elastic td,.elastic code{overflow-wrap:anywhere}
+.elastic td,.elastic code,.elastic li{overflow-wrap:anywhere}
 .elastic .tight{white-space:nowrap}.elastic th{position:sticky;top:0;background:#fff}
 .elastic pre{background:#f6f6f6;padding:12px;overflow:auto;max-height:420px;font-size:12px}
 </style>"""
 _FAULT, _CHECKPOINT = "#111", "#2457c5"
+_TIERS = {None: "memory", "memory": "memory", "peers": "a peer's memory", "blob": "blob store"}
+MAX_NOTES = 100
 
 
-def render(timeline: Timeline) -> str:
-    sections = (section(timeline) for section in (_figures, _lanes, _rounds, _stored, _exclusions, _cause))
+def render(timeline: Timeline, curves: Curves) -> str:
+    rest = (section(timeline) for section in (_lanes, _rounds, _stragglers, _exclusions, _stored, _logs, _cause))
+    sections = [_figures(timeline), charts.training(timeline, curves), *rest]
     return f'{_STYLE}<div class="elastic">{"".join(sections)}</div>'
 
 
@@ -115,7 +128,7 @@ def _rounds(timeline: Timeline) -> str:
     def row(each: Round) -> str:
         why = each.stop.stop.describe(each.stop.failure) if each.stop and each.stop.stop else ""
         cost = "" if each.cost is None else duration(each.cost)
-        resumed = f"step {e.step}, {'blob store' if e.uri else 'memory'}" if (e := each.resumed) else ""
+        resumed = f"step {e.step}, {_TIERS['blob' if e.uri else e.tier]}" if (e := each.resumed) else ""
         return (
             f'<tr><td class="tight">{each.number}</td><td class="tight">{duration(each.began - timeline.began)}</td>'
             f'<td>{escape(_name_nodes(each.nodes))}</td><td class="tight">{resumed}</td>'
@@ -135,18 +148,27 @@ def _rounds(timeline: Timeline) -> str:
 def _stored(timeline: Timeline) -> str:
     if not (event := timeline.stored):
         return ""
-    age = f", stored {duration(max(0, timeline.ended - event.time))} ago" * (
-        event.kind == "stored" and not timeline.end
-    )
+    age = f", stored {duration(max(0, timeline.ended - event.time))} {'before the end' if timeline.end else 'ago'}"
+    age = age if event.kind == "stored" else ", from before this round"
     return f"<h2>Newest stored checkpoint</h2><p>Step {event.step}{age}, at <code>{escape(event.uri or '')}</code></p>"
 
 
+def _logs(timeline: Timeline) -> str:
+    where = f"<code>{escape(timeline.logs or '')}</code>"
+    return f"<h2>Logs</h2><p>Each rank's output for each round is in {where}</p>" if timeline.logs else ""
+
+
+def _stragglers(timeline: Timeline) -> str:
+    return _notes("Stragglers", timeline.stragglers, timeline)
+
+
 def _exclusions(timeline: Timeline) -> str:
-    rows = "".join(
-        f'<tr><td class="tight">{duration(event.time - timeline.began)}</td><td>{escape(event.text)}</td></tr>'
-        for event in timeline.exclusions
-    )
-    return rows and f'<h2>Excluded nodes</h2><div class="scroll"><table>{rows}</table></div>'
+    return _notes("Excluded nodes", timeline.exclusions, timeline)
+
+
+def _notes(title: str, events: Sequence[Event], timeline: Timeline) -> str:
+    items = (f"<li>At {duration(e.time - timeline.began)}, {escape(e.text)}.</li>" for e in events[-MAX_NOTES:])
+    return f'<h2>{title}</h2><ul class="scroll">{"".join(items)}</ul>' if events else ""
 
 
 def _cause(timeline: Timeline) -> str:

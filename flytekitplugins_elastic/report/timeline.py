@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -38,10 +40,13 @@ class Timeline:
         self.ended = max(self.end.time if self.end else now, self.began + 1e-3)
         self.rounds = _rounds(events)
         self.exclusions = [event for event in events if event.kind == "excluded"]
+        self.stragglers = [event for event in events if event.kind == "straggler"]
+        self.logs = next((event.uri for event in events if event.kind == "begin"), None)
         in_store = (event for event in reversed(events) if event.kind in ("stored", "resumed") and event.uri)
         self.stored = next(in_store, None)
         if self.rounds and self.rounds[-1].stop is None:
             self.rounds[-1].ended = self.rounds[-1].kept_until = self.ended
+        _discount_steps_done_again(self.rounds)
         for earlier, later in zip(self.rounds, self.rounds[1:], strict=False):
             earlier.cost = later.training - earlier.kept_until
 
@@ -98,6 +103,25 @@ def _rounds(events: Sequence[Event]) -> list[Round]:
         elif event.kind == "stop":
             current.ended, current.stop = event.time, event
     return rounds
+
+
+def _discount_steps_done_again(rounds: Sequence[Round]) -> None:
+    """A round may go back further than the last save, as after a fall back to the blob store."""
+    kept_step = math.inf
+    for each in reversed(rounds):
+        saves = [(event.step, event.time) for event in each.checkpoints if event.step is not None]
+        start = each.resumed.step if each.resumed else None
+        if saves and kept_step < saves[-1][0]:
+            # Only some saves are recorded, so the time of the last step that counts lies between two of them.
+            marks = [(saves[0][0] - 1 if start is None else start, each.training), *saves]
+            each.kept_until = each.training
+            for (step, time), (next_step, next_time) in itertools.pairwise(marks):
+                if step <= kept_step < next_step:
+                    each.kept_until = time + (next_time - time) * (kept_step - step) / (next_step - step)
+        if start is not None:
+            kept_step = min(kept_step, start)
+        elif saves:  # It found no checkpoint, or its events are of the first release.
+            kept_step = min(kept_step, saves[0][0] - 1)
 
 
 def duration(seconds: float) -> str:

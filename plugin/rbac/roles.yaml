@@ -18,7 +18,7 @@ rules:
     resources: [pytorchjobs]
     verbs: [list]
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, events]
     verbs: [list]
 ---
 # For `flyte-elastic scale` as well. The subresource changes a job's size and nothing else.
@@ -31,7 +31,7 @@ rules:
     resources: [pytorchjobs]
     verbs: [list]
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, events]
     verbs: [list]
   - apiGroups: [kubeflow.org]
     resources: [pytorchjobs/scale]

@@ -189,3 +189,18 @@ def test_bytes_that_change_on_the_way_are_noticed():
     source, target = Buffer().resize(100), Buffer().resize(100)
     with sender, wire_in, wire_out, receiver, pytest.raises(ConnectionError, match="checksum"):
         asyncio.run(send_and_receive())
+
+
+def test_a_round_says_which_tier_it_resumed_from(tmp_path):
+    def tier_after(*nodes):
+        news.clear()
+        assert set(loaded_steps(cluster.start_round(*nodes))) == {1}
+        (tier,) = {tier for kind, _, _, tier in news if kind == "resumed"}
+        return tier
+
+    news = []
+    with Cluster(in_folder(tmp_path)) as cluster:
+        first, second, third = (cluster.new_node(lambda *each: news.append(each)) for _ in range(3))
+        save(ranks := cluster.start_round(first), 1)
+        ranks[0].persist(None)
+        assert [tier_after(first), tier_after(first, second), tier_after(third)] == ["memory", "peers", "blob"]

@@ -9,7 +9,7 @@ import yaml
 from kube import CRDS, ROOT, Kube, cli, error_of, self_signed
 from servers import Etcd, unused_port, wait_for
 
-ALL_OK = dict.fromkeys(("cluster", "crd", "operator", "plugin", "rbac"), "ok")
+ALL_OK = dict.fromkeys(("cluster", "crd", "operator", "plugin", "rbac", "template"), "ok")
 OPERATOR = "/apis/apps/v1/namespaces/kubeflow/deployments/training-operator"
 FLYTE = "/apis/apps/v1/namespaces/flyte/deployments/backend"
 SETTINGS = "/api/v1/namespaces/flyte/configmaps/settings"
@@ -91,7 +91,9 @@ def test_an_unreachable_cluster(kube, tmp_path):
 
 
 def test_what_it_may_not_check_is_unknown(kube):
-    found = doctor(kube, "--context", "nobody", operator="unknown", plugin="unknown", rbac="unknown")
+    found = doctor(
+        kube, "--context", "nobody", operator="unknown", plugin="unknown", rbac="unknown", template="unknown"
+    )
     assert 'User "nobody" cannot list resource "deployments"' in found["operator"]["detail"]
 
 
@@ -207,3 +209,19 @@ def test_etcd_with_mutual_tls(kube, tmp_path):
         assert "CERTIFICATE_VERIFY_FAILED" in doctor(kube, *option, etcd="failed")["etcd"]["detail"]
         missing = {"FLYTE_ELASTIC_ETCD_CA_CERT": str(tmp_path / "absent")}
         assert "cannot load the files" in doctor(kube, *option, env=missing, etcd="failed")["etcd"]["detail"]
+
+
+def test_a_default_pod_template_that_mounts_shared_memory(kube):
+    def add_template(namespace, path):
+        container = {"name": "default", "image": "i", "volumeMounts": [{"name": "v", "mountPath": path}]}
+        spec = {"containers": [container], "volumes": [{"name": "v", "emptyDir": {}}]}
+        replace(kube, f"/api/v1/namespaces/{namespace}/podtemplates/base", {"template": {"spec": spec}})
+
+    configure(kube, {"001.yaml": plugins("pytorch") | {"plugins": {"k8s": {"default-pod-template-name": "base"}}}})
+    doctor(kube)
+    add_template("flyte", "/dev/shm")
+    found = doctor(kube, template="failed")["template"]
+    assert "flyte/base mounts /dev/shm" in found["detail"] and "pod_template_name='base'" in found["fix"]
+    doctor(kube, "-n", namespace := kube.new_namespace(), template="failed")
+    add_template(namespace, "/data")
+    doctor(kube, "-n", namespace)

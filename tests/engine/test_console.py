@@ -6,8 +6,10 @@ import tracemalloc
 from flytekit import task
 
 from flytekitplugins_elastic import Elastic
+from flytekitplugins_elastic.engine.agent import log_files
 from flytekitplugins_elastic.engine.agent.console import Console
 from flytekitplugins_elastic.engine.agent.relay import Relay
+from flytekitplugins_elastic.engine.output import Output, Route
 
 
 def chatter():
@@ -49,8 +51,8 @@ def test_a_progress_bar_takes_few_lines_in_a_log(capsys):
 
 def test_a_terminal_keeps_the_bar_below_other_lines(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    console = Console()
-    bar, other = (Relay("stdout", prefix, console, lambda _: None) for prefix in ("[0] ", "[1] "))
+    console = Console(Output(), "node")
+    bar, other = (Relay("stdout", Route(prefix=prefix), console, lambda _: None) for prefix in ("[0] ", "[1] "))
     for relay, data in ((bar, b"\r10%"), (other, b"hello\n"), (bar, b"\r20%"), (bar, b"\n")):
         relay.feed(data)
     console.close()
@@ -71,3 +73,34 @@ def test_a_flood_does_not_grow_memory(monkeypatch):
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert peak < 10_000_000
+
+
+def test_log_dir_keeps_every_ranks_output_of_every_round(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(log_files, "MAX_FILE", 80_000)
+
+    @task(task_config=Elastic(nproc_per_node=2, max_restarts=1, log_ranks=[0], log_dir=tmp_path))
+    def talk() -> None:
+        rank, restarts = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
+        print(f"rank {rank} begins after {restarts}")
+        if (rank, restarts) == ("1", "0"):
+            for number in range(50_000):
+                print("line", number, file=sys.stderr)
+            raise ValueError("once")
+
+    talk()
+    assert "rank 1 begins" not in capsys.readouterr().out
+    (folder,) = tmp_path.iterdir()
+    assert [(folder / f"round-2/rank-{rank}.log").read_text() for rank in (0, 1)] == [
+        f"rank {rank} begins after 1\n" for rank in (0, 1)
+    ]
+    long = (folder / "round-1/rank-1.log").read_text()
+    assert len(long) <= 80_000
+    assert re.search(r"(?s)line 0\n.*was left out.*line 49999\n", long)
+    (own,) = folder.glob("*.log")
+    assert "round 1 stopped: rank 1" in own.read_text()
+
+
+def test_a_log_dir_that_cannot_be_written_costs_one_warning(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    task(chatter, task_config=Elastic(nproc_per_node=2, log_dir=tmp_path / "file"))()
+    assert capsys.readouterr().err.count("log files cannot be written") == 1

@@ -43,7 +43,7 @@ def test_ranks_that_finish_apart_and_an_output_that_is_slow_to_store(new_job):
     [("c10d", "raise", {}), ("etcd-v3", "raise recoverable", {"_F_DES": "Earliest"})],
     indirect=["backend"],
 )
-def test_a_failure_spends_one_restart_until_they_run_out(new_job, order, env):
+def test_a_failure_spends_one_restart_until_they_run_out(new_job, order, env, flyte):
     script, job = new_job(2, nproc_per_node=2, max_restarts=1, env=env)
     job.start()
     assert script.next_round().pods == [0, 0, 1, 1]
@@ -57,12 +57,12 @@ def test_a_failure_spends_one_restart_until_they_run_out(new_job, order, env):
     verdict = job.finish()
     assert max(pod.ended_at for pod in job.all_pods) - ordered < 30, "it must not wait for a time-out"
     assert len(verdict.files) == 1
-    assert verdict.files[0].startswith("error-" if env else "error.pb")
+    assert verdict.files[0].startswith("error-" if env and flyte == 1 else "error.pb")
     assert "rank 2 on job-worker-1 raised" in verdict.error.message
-    assert ("worth another try" if env else "ZeroDivisionError: the real cause") in verdict.error.message
+    assert ("worth another try" if env else "Error: the real cause") in verdict.error.message
     assert "closed" not in verdict.error.message
     assert verdict.recoverable == bool(env)
-    assert ordered < verdict.error.timestamp.ToNanoseconds() / 1e9 < time.time()
+    assert flyte == 2 or ordered < verdict.error.timestamp.ToNanoseconds() / 1e9 < time.time()
 
 
 def test_pods_are_killed_evicted_and_replaced(new_job):
@@ -141,6 +141,7 @@ def test_a_writer_that_was_replaced_stores_nothing(new_job):
     assert script.finish().text == "hello from 1"
 
 
+@pytest.mark.also_on_flyte2
 def test_one_pod_cannot_convert_its_inputs(new_job):
     script, job = new_job("1:2")
     (script.folder / "bad-input-job-worker-0").touch()
@@ -152,14 +153,14 @@ def test_one_pod_cannot_convert_its_inputs(new_job):
 
 
 @ON_ETCD
-def test_a_job_in_which_no_pod_can_start_says_why(new_job):
+def test_a_job_in_which_no_pod_can_start_says_why(new_job, flyte):
     script, job = new_job(2)
     for number in range(2):
         (script.folder / f"bad-input-job-worker-{number}").touch()
     job.start()
     verdict = job.finish()
     assert "the input is unreadable" in verdict.error.message
-    assert not verdict.recoverable
+    assert verdict.recoverable == (flyte == 2)
 
 
 def test_a_job_that_never_finds_a_host_says_so(new_job):

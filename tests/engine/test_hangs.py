@@ -24,6 +24,30 @@ def wrong_collective():
     dist.recv(torch.zeros(1), src=0)
 
 
+def wait_as_under_nccl():
+    """The call only enqueues, and the rank then waits outside torch.distributed."""
+    work = dist.all_reduce(torch.zeros(1), async_op=True)
+    while not work.is_completed():
+        time.sleep(0.01)
+
+
+def test_the_flight_recorder_finds_the_rank_that_no_stack_would():
+    @task(task_config=Elastic(nnodes=2, nproc_per_node=2, hang_timeout=3))
+    def train() -> None:
+        dist.init_process_group("gloo")
+        dist.barrier()
+        heartbeat()
+        if dist.get_rank() == 0:  # Alone at its line, as a rank that logs is.
+            wait_as_under_nccl()
+        (wait_as_under_nccl if dist.get_rank() == 1 else sleep)()
+
+    with pytest.raises(WorkerFailedError, match="rank 2 on node-1 made no progress") as caught:
+        train()
+    text = str(caught.value)
+    assert "Collective 2 of the default group: ranks 0-1 entered all_reduce; ranks 2-3 did not enter it." in text
+    assert all(f"{who} (most recent call last)" in text for who in ("rank 0", "rank 1", "ranks 2-3"))
+
+
 def training(fault, max_restarts=0):
     @task(task_config=Elastic(nnodes=2, nproc_per_node=2, hang_timeout=3, max_restarts=max_restarts))
     def train() -> int:

@@ -21,8 +21,9 @@ from flytekit.core.context_manager import FlyteContextManager, OutputMetadataTra
 from servers import wait_for
 
 from flytekitplugins_elastic import Elastic, heartbeat
+from flytekitplugins_elastic.engine import placement
 from flytekitplugins_elastic.engine.worker.failures import SetupError
-from flytekitplugins_elastic.flyte1 import placement
+from flytekitplugins_elastic.flyte1.setting import TaskFacts, setting_of
 
 RANK_AT_IMPORT = os.environ.get("RANK")
 TWO = Elastic(nproc_per_node=2)
@@ -303,7 +304,9 @@ def test_workers_that_cannot_fit_are_refused(monkeypatch):
 def test_simulated_nodes_share_the_gpus_out(monkeypatch):
     monkeypatch.setattr(placement, "count_gpus", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    placed = placement.place(placement.TaskFacts("t", Elastic(2, 2), True), FlyteContextManager.current_context()).spec
+    placed = placement.place(
+        setting_of(TaskFacts("t", Elastic(2, 2), True), FlyteContextManager.current_context())
+    ).spec
     assert [spec.env["CUDA_VISIBLE_DEVICES"] for spec in (placed, *placed.simulated)] == ["4,5", "6,7"]
 
 

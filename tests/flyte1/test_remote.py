@@ -2,11 +2,16 @@
 
 import contextlib
 import json
+import shutil
+import tarfile
+from pathlib import Path
 
 import programs
 import pytest
 from flyte_backend import FlyteBackend
 from servers import Minio, wait_for
+
+import flytekitplugins_elastic
 
 PROJECT = """
     from pathlib import Path
@@ -82,6 +87,7 @@ def test_two_nodes_train_on_inputs_in_s3(backend):
     with run_remote(backend, "train", "--file", "../data/file.txt", "--folder", "../data/folder") as pyflyte:
         assert "has succeeded" in pyflyte.finish()
     assert backend.jobs["run"].finish().text == "42.00 on 4"
+    assert "Unclosed" not in backend.jobs["run"].logs()
     stored = backend.read("run/outputs/")
     assert "rank 3 on run-worker-1 raised RuntimeError: a passing fault" in stored["deck.html"].decode()
     events = [json.loads(line)["kind"] for line in stored["elastic-events.jsonl"].splitlines()]
@@ -116,3 +122,17 @@ def test_register(backend):
     assert [template.custom["workerReplicas"]["replicas"] for template in nodes] == [3, 2]
     assert [template.container.args[-1] for template in nodes] == ["script", "train"]
     assert all(template.container.args[0] == "pyflyte-fast-execute" for template in nodes)
+
+
+def test_a_workflow_in_a_clone_takes_the_whole_plugin_along(tmp_path):
+    package = tmp_path / "flytekitplugins_elastic"
+    shutil.copytree(Path(flytekitplugins_elastic.__file__).parent, package)
+    programs.write(tmp_path / "wf.py", "@task(task_config=Elastic(nnodes=2))\ndef train() -> None: ...")
+    editable = {"PYTHONPATH": str(tmp_path)}
+    programs.run(
+        "pyflyte", "--pkgs=wf", "package", "--copy=auto", "--image=example.com/a:1", cwd=tmp_path, env=editable
+    )
+    with tarfile.open(tmp_path / "flyte-package.tgz") as outer:
+        (code,) = (name for name in outer.getnames() if name.endswith(".tar.gz"))
+        with tarfile.open(fileobj=outer.extractfile(code)) as inner:
+            assert {tmp_path / name for name in inner.getnames()} >= set(package.rglob("*.py"))

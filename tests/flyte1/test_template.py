@@ -11,6 +11,7 @@ from flytekitplugins import kfpytorch
 from google.protobuf.json_format import MessageToDict
 from kubernetes.client import V1Container, V1PodSpec, V1VolumeMount
 from specs import serialize
+from testbed import can_succeed, manifest_of
 
 from flytekitplugins_elastic import CleanPodPolicy, Elastic, RestartPolicy, RunPolicy
 from flytekitplugins_elastic.flyte1 import overrides
@@ -46,10 +47,35 @@ def test_many_nodes_serialize_as_the_incumbents_do(nnodes):
 
 def test_policies_reach_the_template():
     assert template_of(Elastic(nnodes="2:4")).custom["runPolicy"]["backoffLimit"] == 40
-    config = Elastic(2, restart_policy=RestartPolicy.ALWAYS, run_policy=RunPolicy(CleanPodPolicy.RUNNING))
-    custom = template_of(config).custom
-    assert custom["workerReplicas"]["restartPolicy"] == "RESTART_POLICY_ALWAYS"
-    assert dict(custom["runPolicy"]) == {"cleanPodPolicy": "CLEANPOD_POLICY_RUNNING", "backoffLimit": 20}
+    assert dict(template_of(Elastic(2)).custom["runPolicy"]) == {
+        "cleanPodPolicy": "CLEANPOD_POLICY_RUNNING",
+        "backoffLimit": 20,
+    }
+    custom = template_of(
+        Elastic(2, restart_policy=RestartPolicy.NEVER, run_policy=RunPolicy(CleanPodPolicy.NONE))
+    ).custom
+    assert ("restartPolicy" in custom["workerReplicas"], dict(custom["runPolicy"])) == (False, {"backoffLimit": 20})
+
+
+def test_a_job_that_could_never_succeed_gets_a_warning(capsys):
+    assert can_succeed(manifest_of(template_of(Elastic(2, restart_policy=RestartPolicy.ALWAYS)), "job"))
+    assert "gets RestartPolicy.FAILURE, since under ALWAYS" in capsys.readouterr().err
+    proxy, primary = V1Container(name="proxy", image="p"), V1Container(name="primary")
+    ordinary = PodTemplate(pod_spec=V1PodSpec(containers=[proxy, primary]))
+    assert not can_succeed(manifest_of(template_of(Elastic(2), pod_template=ordinary), "job"))
+    assert "'proxy' does. Make that a native sidecar" in capsys.readouterr().err
+    native = PodTemplate(pod_spec=V1PodSpec(containers=[primary], init_containers=[proxy]))
+    assert can_succeed(manifest_of(template_of(Elastic(2), pod_template=native), "job"))
+    template_of(Elastic(1), pod_template=ordinary)
+    assert capsys.readouterr().err == ""
+
+
+def test_a_named_pod_template_may_mount_shared_memory():
+    mounts = {"named": ["/dev/shm"], "": ["/dev/shm"]}
+    assert manifest_of(template_of(Elastic(2), pod_template_name="named"), "job", mounts=mounts)
+    assert manifest_of(template_of(Elastic(2, increase_shared_mem=False)), "job", mounts=mounts)
+    with pytest.raises(ValueError, match="already mounted"):  # The default one, which `doctor` finds.
+        manifest_of(template_of(Elastic(2)), "job", mounts=mounts)
 
 
 def test_shared_memory_leaves_a_pod_template_alone():

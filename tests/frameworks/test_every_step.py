@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from flytekitplugins_elastic import ElasticSampler, checkpoint, progress, resumable
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import lightning_trainer, saver, transformers_trainer
+from flytekitplugins_elastic.system import memory_file
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BUDGET = saver.BUDGET
@@ -72,6 +73,22 @@ def assert_same_after_restarts(train, make_resumable, every=1):
     assert starts == list(range(starts[0], expected["steps"], every))
     assert with_restarts(partial(train, make_resumable)) == (expected, []), "a finished run has nothing left to do"
     return expected
+
+
+def test_what_a_trainer_logs_becomes_a_curve(base, monkeypatch):
+    with open(memory_file("progress"), "rb") as file:
+        counter = progress.ProgressCounter(file.fileno())
+    monkeypatch.setattr(progress, "_reporting", (counter, lambda: None))
+
+    def curve(name):
+        return [(step, value) for each, step, value in counter.read(progress.RING_SLOTS) if each == name]
+
+    logs = trainers.with_transformers(transformers_trainer.make_resumable, never, base, size=8)["logs"]
+    assert curve("loss") == [(step, loss) for step, _, loss in logs] != []
+    checkpoint.reset()
+    saver._has_trained = False
+    trainers.with_lightning(lightning_trainer.make_resumable, never, size=8)
+    assert ([step for step, _ in curve("held_out")], counter.step) == ([2, 4, 6], 6)
 
 
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "eval_on_start": True}

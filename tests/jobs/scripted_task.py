@@ -1,112 +1,30 @@
-"""A training loop that reports what it sees to a folder, and takes its orders from there."""
+"""The scripted loop as a task of Flyte 1."""
 
-import contextlib
-import ctypes
-import json
 import os
-import signal
-import sys
-import time
-from pathlib import Path
 
-import torch
-import torch.distributed as dist
 from flytekit import task
 from flytekit.core.type_engine import SimpleTransformer, TypeEngine
 from flytekit.exceptions.user import FlyteRecoverableException
 from flytekit.models.literals import Literal, Primitive, Scalar
 from flytekit.models.types import LiteralType, SimpleType
-from large_parts import MidSave, assert_filled, filled
+from scripted_loop import Text, from_text, loop, to_text
 
-from flytekitplugins_elastic import Elastic, checkpoint
+from flytekitplugins_elastic import Elastic
 
-
-class Text(str):
-    """An input or output whose conversion the test can fail or hold up."""
-
-
-def folder():
-    return Path(os.environ["SCRIPT_FOLDER"])
-
-
-def tell(event, **details):
-    with open(folder() / "events", "a") as events:
-        events.write(json.dumps({"event": event, "pod": os.environ["_F_WN"], "time": time.time(), **details}) + "\n")
-
-
-def _to_literal(value):
-    if "_F_WN" in os.environ:
-        tell("storing")
-        if (folder() / "hold-gil").exists():
-            ctypes.PyDLL(None).sleep(int((folder() / "hold-gil").read_text()))
-        while (folder() / "hold-output").exists():
-            time.sleep(0.02)
-    return Literal(scalar=Scalar(primitive=Primitive(string_value=str(value))))
-
-
-def _from_literal(literal):
-    if (folder() / f"bad-input-{os.environ['_F_WN']}").exists():
-        raise ValueError("the input is unreadable")
-    return Text(literal.scalar.primitive.string_value)
-
-
-TypeEngine.register(SimpleTransformer("Text", Text, LiteralType(simple=SimpleType.STRING), _to_literal, _from_literal))
-
-
-def stall():
-    tell("stalled")
-    time.sleep(1000)
-
-
-def on_sigterm(*_):
-    time.sleep(0.5)  # Longer than a restart would wait.
-    tell("graceful")
-    sys.exit()
+TypeEngine.register(
+    SimpleTransformer(
+        "Text",
+        Text,
+        LiteralType(simple=SimpleType.STRING),
+        lambda value: Literal(scalar=Scalar(primitive=Primitive(string_value=to_text(value)))),
+        lambda literal: from_text(literal.scalar.primitive.string_value),
+    )
+)
 
 
 @task(task_config=Elastic(nnodes=2))
 def train(greeting: Text) -> Text:
-    signal.signal(signal.SIGTERM, on_sigterm)
-    tell("started")
-    if (folder() / f"out-of-memory-{os.environ['_F_WN']}").exists():
-        tell("out of memory")
-        time.sleep(1000)
-    dist.init_process_group("gloo")
-    rank, size = dist.get_rank(), dist.get_world_size()
-    store = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-    state = checkpoint.load()
-    step = first = state["step"] + 1 if state else 0
-    if state:
-        assert_filled(state["weights"], state["step"])
-    mode = "train"
-    while True:
-        orders = folder() / f"order-{store}-{rank}"
-        order = orders.read_text() if orders.exists() else ""
-        if order == "raise":
-            raise ZeroDivisionError("the real cause")
-        if order == "raise recoverable":
-            raise FlyteRecoverableException("worth another try")
-        if order == "raise at length":
-            raise ValueError(f"first {'x' * 50_000_000} last")
-        if order == "return":
-            break
-        if mode == "train":
-            votes = torch.tensor([order == "finish", order == "idle"], dtype=torch.int)
-            dist.all_reduce(votes)
-            with MidSave(stall) if order == "stall in a save" else contextlib.nullcontext():
-                checkpoint.save({"step": step, "weights": filled(step)}, step=step)
-            if step == first + 1:
-                restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-                tell("up", store=store, rank=rank, size=size, restarts=restarts, resumed_at=first)
-            step += 1
-            if votes[0]:
-                break
-            if votes[1]:
-                mode = "idle"
-                tell("idle", store=store)
-        time.sleep(0.05)
-    tell("returned")
-    return Text(f"{greeting} from {size}")
+    return loop(greeting, ZeroDivisionError, FlyteRecoverableException)
 
 
 @task(task_config=Elastic(nnodes=2))

@@ -12,9 +12,10 @@ from flytekit import task
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint
+from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint, log_metrics
 from flytekitplugins_elastic.engine.protocol.events import Event
 from flytekitplugins_elastic.engine.protocol.messages import Stop
+from flytekitplugins_elastic.report.curves import Curves
 from flytekitplugins_elastic.report.page import render
 from flytekitplugins_elastic.report.timeline import Timeline
 
@@ -44,6 +45,8 @@ def browser():
 def train(failures: int):
     dist.init_process_group("gloo")
     checkpoint.save(1, step=1)
+    for step, value in enumerate([3, 2, float("nan"), 1, 1e308, -1e308]):
+        log_metrics({MARKUP: value}, step)
     assert checkpoint.load() == 1  # The agent has now seen the save.
     dist.barrier()
     if dist.get_rank() == 1 and int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < failures:
@@ -74,10 +77,19 @@ def test_a_real_run_in_a_real_browser(browser, tmp_path, monkeypatch, capsys, fa
     ):
         assert expected in text
     assert "step 1, memory" in text
-    assert bool(re.search(r"Step 1, at /\S+/elastic/step-0+1-2-0", text)) == (status == "Failed")
+    (curve,) = (each for each in browser.find_elements(By.TAG_NAME, "figure") if each.text.startswith(MARKUP))
+    assert curve.find_elements(By.TAG_NAME, "path")[1].get_attribute("d").count("M") == 2, "a NaN is a gap"
+    assert "memory of each node" in text
+    assert bool(re.search(r"Step 1, stored .* before the end, at /\S+/elastic/step-0+1-2-0", text)) == (
+        status == "Failed"
+    )
     assert (browser.title, browser.find_elements(By.CSS_SELECTOR, "img, script, link")) == ("", [])
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert [lane.text for lane in browser.find_elements(By.CSS_SELECTOR, ".scroll .lane")] == ["node 0", "node 1"]
+    (tmp_path / "frame.html").write_text('<iframe src="run.html" width="380" height="800"></iframe>')
+    browser.get((tmp_path / "frame.html").as_uri())
+    browser.switch_to.frame(0)
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
 
 
 def story(nodes, rounds):
@@ -100,8 +112,22 @@ def test_goodput_and_costs():
     assert timeline.goodput == (7 + 7 + 9) / 30
 
 
+def test_goodput_leaves_out_steps_that_were_done_again():
+    def round_of(number, at, first, last, resumed):
+        """It takes a second for each step, and records every tenth save."""
+        saves = [
+            Event("checkpoint", at + step - first, "", number, step=step) for step in range(first + 10, last + 1, 10)
+        ]
+        start = [Event("round", at, "", number), *[Event("resumed", at, "", number, step=first)] * resumed]
+        return [*start, *saves, Event("stop", at + last - first, "", number, stop=Stop("lost"))]
+
+    begin, two = Event("begin", 0, ""), [*round_of(1, 0, 0, 40, False), *round_of(2, 40, 40, 60, True)]
+    timeline = Timeline([begin, *two, *round_of(3, 60, 25, 65, True)[:-1]], now=100)
+    assert (timeline.goodput, timeline.time_lost) == (65 / 100, 35)
+
+
 def test_it_stays_readable_with_200_nodes_and_500_restarts(browser, tmp_path):
-    page = render(story(nodes=200, rounds=501))
+    page = render(story(nodes=200, rounds=501), Curves())
     assert len(page) < 6_000_000
     (tmp_path / "large.html").write_text(page)
     browser.get((tmp_path / "large.html").as_uri())
@@ -128,4 +154,4 @@ def test_the_stored_sample_of_the_first_events_file_opens():
         None,
     ]
     assert all(event.text == f"saved step {event.step}" for event in events if event.kind == "checkpoint")
-    assert "<td>node-1 is gone</td>" in render(timeline)
+    assert "<td>node-1 is gone</td>" in render(timeline, Curves())

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,11 +11,14 @@ from flyteidl.core.execution_pb2 import WorkflowExecution
 from flyteidl.service import admin_pb2_grpc, dataproxy_pb2, dataproxy_pb2_grpc
 from testbed import Job, manifest_of
 
+from flytekitplugins_elastic.cluster.manifest import Execution
+
 
 class FlyteBackend(admin_pb2_grpc.AdminServiceServicer, dataproxy_pb2_grpc.DataProxyServiceServicer):
     def __init__(self, folder, network, minio):
         self.tasks, self.workflows, self.jobs, self._requests = {}, {}, {}, {}
         self._folder, self._network, self._minio = folder, network, minio
+        self._attempts, self.controllers = Counter(), None
         self.s3, self.bucket = minio.client(), minio.new_bucket().removeprefix("s3://")
         self._running = contextlib.ExitStack()
         self._server = grpc.server(ThreadPoolExecutor(4))
@@ -30,9 +34,7 @@ class FlyteBackend(admin_pb2_grpc.AdminServiceServicer, dataproxy_pb2_grpc.DataP
         self._running.close()
 
     def read(self, prefix):
-        listed = self.s3.list_objects_v2(Bucket=self.bucket, Prefix=prefix).get("Contents", [])
-        bodies = ((entry["Key"], self.s3.get_object(Bucket=self.bucket, Key=entry["Key"])["Body"]) for entry in listed)
-        return {key.removeprefix(prefix): body.read() for key, body in bodies}
+        return self._minio.read(f"s3://{self.bucket}/{prefix}")
 
     def CreateUploadLocation(self, request, _):
         key = f"uploads/{request.filename_root or base64.b32encode(request.content_md5).decode()}/{request.filename}"
@@ -58,27 +60,42 @@ class FlyteBackend(admin_pb2_grpc.AdminServiceServicer, dataproxy_pb2_grpc.DataP
         return launch_plan_pb2.LaunchPlanCreateResponse()
 
     def CreateExecution(self, request, _):
-        name, root = request.name, f"s3://{self.bucket}/{request.name}"
-        self.s3.put_object(Bucket=self.bucket, Key=f"{name}/inputs.pb", Body=request.inputs.SerializeToString())
-        paths = {
-            "input": f"{root}/inputs.pb",
-            "outputPrefix": f"{root}/outputs",
-            "rawOutputDataPrefix": f"{root}/raw",
-            "checkpointOutputPrefix": f"{root}/raw/checkpoints",
-            "prevCheckpointPrefix": '""',
-        }
-        folder = self._folder / name
-        folder.mkdir()
-        manifest = manifest_of(self.tasks[request.spec.launch_plan.name], name)
-        job = Job(manifest, folder, self._network, paths, lambda: self.read(f"{name}/outputs/"), self._minio.flyte_env)
-        self._running.enter_context(job).start()
-        self.jobs[name], self._requests[name] = job, request
+        self.s3.put_object(Bucket=self.bucket, Key=f"{request.name}/inputs.pb", Body=request.inputs.SerializeToString())
+        self._requests[request.name] = request
+        self._start_attempt(request.name)
         return execution_pb2.ExecutionCreateResponse(
-            id={"project": request.project, "domain": request.domain, "name": name}
+            id={"project": request.project, "domain": request.domain, "name": request.name}
         )
 
+    def _start_attempt(self, execution):
+        names = [execution, *(f"{execution}-{number}" for number in range(1, self._attempts[execution] + 1))]
+        name, bucket = names[-1], f"s3://{self.bucket}"
+        paths = {
+            "input": f"{bucket}/{execution}/inputs.pb",
+            "outputPrefix": f"{bucket}/{name}/outputs",
+            "rawOutputDataPrefix": f"{bucket}/{name}/raw",
+            "checkpointOutputPrefix": f"{bucket}/{name}/raw/checkpoints",
+            "prevCheckpointPrefix": f"{bucket}/{names[-2]}/raw/checkpoints" if names[1:] else '""',
+        }
+        (folder := self._folder / name).mkdir()
+        manifest = manifest_of(
+            self._template(execution), name, Execution(execution, "project", "domain", len(names) - 1)
+        )
+        job = Job(manifest, folder, self._network, paths, lambda: self.read(f"{name}/outputs/"), self._minio.flyte_env)
+        self._running.enter_context(job)
+        self.controllers.submit(job) if self.controllers else job.start()
+        self.jobs[execution] = job
+        self._attempts[execution] += 1
+
+    def _template(self, execution):
+        return self.tasks[self._requests[execution].spec.launch_plan.name]
+
     def GetExecution(self, request, _):
-        job, closure = self.jobs[request.id.name], {"phase": WorkflowExecution.RUNNING}
+        name, closure = request.id.name, {"phase": WorkflowExecution.RUNNING}
+        job, may_retry = self.jobs[name], self._attempts[name] <= self._template(name).metadata.retries.retries
+        if job.has_ended and job.verdict().error and job.verdict().recoverable and may_retry:
+            self._start_attempt(name)
+            job = self.jobs[name]
         if job.has_ended and (error := job.verdict().error):
             closure = {"phase": WorkflowExecution.FAILED, "error": {"code": error.code, "message": error.message}}
         elif job.has_ended:

@@ -1,16 +1,36 @@
 """The test's side of `jobs/scripted_task.py`."""
 
 import json
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
+from functools import cache
 
 import scripted_task
-from servers import wait_for
+from servers import unused_port, wait_for
 from testbed import Job
 
 from flytekitplugins_elastic import Elastic
 
 QUICK = {"keep_alive_interval": 1, "last_call_timeout": 300}
 """No round may need the last call, unless its test shortens it: that would outlast the test."""
+FLYTE_2 = {
+    "DO_NOT_TRACK": "1",
+    "_U_INSECURE": "true",
+    "_U_ORG_NAME": "org",
+    "ACTION_NAME": "a0",
+    "RUN_NAME": "run",
+}
+
+
+@cache
+def _command_of_flyte_2():
+    """Flyte 2 changes fsspec for the whole process, so no test imports it."""
+    command = [sys.executable, "-c", "import scripted_task2; scripted_task2.print_command()"]
+    return json.loads(
+        subprocess.check_output(command, cwd=os.path.dirname(scripted_task.__file__), env=os.environ | FLYTE_2)
+    )
 
 
 @dataclass
@@ -23,13 +43,26 @@ class ObservedRound:
 
 
 class ScriptedJob:
-    def __init__(self, folder, network, backend, nnodes, rdzv=None, env=None, name="job", paths=None, **options):
+    def __init__(
+        self, folder, network, backend, nnodes, rdzv=None, env=None, name="job", paths=None, flyte=1, **options
+    ):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self._seen = folder, set()
-        config = Elastic(nnodes=nnodes, rdzv_configs=QUICK | (rdzv or {}), **backend, **options)
+        options = {"nnodes": nnodes, "rdzv_configs": QUICK | (rdzv or {}), "max_restarts": 0, **backend, **options}
+        config = Elastic(**options)
         env = {"SCRIPT_FOLDER": str(folder), **(env or {})}
         inputs = {"greeting": scripted_task.Text("hello")}
         self.job = Job.of_task(scripted_task.train.with_config(config), inputs, folder, network, env, paths, name)
+        if flyte == 2:
+            self._move_to_flyte_2(options)
+
+    def _move_to_flyte_2(self, options):
+        """It makes the same PyTorchJob, and its files have the same bytes. Only the pods' command differs."""
+        job = self.job
+        job.use_command(_command_of_flyte_2(), {"runName": "run", "actionName": "a0"})
+        job.name_variable = "_F_PN"
+        job.env |= FLYTE_2 | {"SCRIPT_OPTIONS": json.dumps(options), "_U_RUN_BASE": str(self.folder / "base")}
+        job.env["_U_EP_OVERRIDE"] = f"127.0.0.1:{unused_port()}"
 
     def events(self, kind):
         path = self.folder / "events"

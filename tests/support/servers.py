@@ -1,6 +1,7 @@
 """Real servers for tests, on loopback or on the test bed's own bridge."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -173,11 +174,18 @@ class Minio(Server):
             endpoint_url=self.url, key=self.KEY, secret=self.SECRET, use_listings_cache=False, **options
         )
 
+    @functools.cache  # noqa: B019 - Tests make few servers.
     def client(self):
         import botocore.session
 
         keys = {"aws_access_key_id": self.KEY, "aws_secret_access_key": self.SECRET}
         return botocore.session.get_session().create_client("s3", "us-east-1", endpoint_url=self.url, **keys)
+
+    def read(self, prefix):
+        """Every object under an s3:// prefix, by the rest of its name."""
+        client, (bucket, _, start) = self.client(), prefix.removeprefix("s3://").partition("/")
+        keys = [entry["Key"] for entry in client.list_objects_v2(Bucket=bucket, Prefix=start).get("Contents", [])]
+        return {key.removeprefix(start): client.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys}
 
     def new_bucket(self):
         """Not through s3fs, whose thread may be in another network namespace."""

@@ -20,6 +20,8 @@ from specs import serialize
 
 from flytekitplugins_elastic.cluster.manifest import pytorch_job
 
+NAMESPACE = "project-domain"
+
 
 @dataclass
 class Verdict:
@@ -93,10 +95,16 @@ class Pod:
         return self.process.returncode
 
 
-def manifest_of(template, name):
-    """A PyTorchJob, or a plain pod for a task of one node."""
+def manifest_of(template, name, execution=None, mounts=None):
+    """A PyTorchJob, or a plain pod for a task of one node.
+
+    `mounts` has the paths that each of the cluster's PodTemplates mounts. The default one's name is empty.
+    """
+    shared_memory = template.extended_resources.shared_memory.mount_path
+    if shared_memory in (mounts or {}).get(template.metadata.pod_template_name, ()):
+        raise ValueError(f"BadTaskSpecification: {shared_memory} is already mounted in container")
     if template.type == "pytorch":
-        return pytorch_job(template, name, "project-domain")
+        return pytorch_job(template, name, NAMESPACE, execution)
     env = [{"name": pair.key, "value": pair.value} for pair in template.container.env]
     container = {"args": list(template.container.args), "env": env}
     return {"kind": "Pod", "metadata": {"name": name}, "spec": {"containers": [container]}}
@@ -117,24 +125,35 @@ def _read(manifest, network):
     return workers["replicas"], workers["template"]["spec"]["containers"][0], env
 
 
+def can_succeed(manifest):
+    """The operator waits for a pod in phase Succeeded, all of whose containers have ended for good."""
+    workers = manifest["spec"].get("pytorchReplicaSpecs", {}).get("Worker")
+    return not workers or (workers["restartPolicy"] != "Always" and len(workers["template"]["spec"]["containers"]) == 1)
+
+
 class Job:
     def __init__(self, manifest, folder, network, paths, read_outputs, env=None, cwd=None):
         """`paths` fills Flyte's placeholders, and `read_outputs` gives the output folder's files."""
-        self.name, self.folder, self.network = manifest["metadata"]["name"], folder, network
+        self.manifest, self.name, self.folder, self.network = manifest, manifest["metadata"]["name"], folder, network
         self.pods, self.all_pods, self._shared_memory = {}, [], {}
         self.restarts_pods = False
-        self._verdict, self._read_outputs, self._cwd = None, read_outputs, cwd or folder
+        self._verdict, self.read_outputs, self._cwd = None, read_outputs, cwd or folder
         self._lock = threading.RLock()
         self.replicas, container, operator_env = _read(manifest, network)
-        self._command = container["args"]
-        for placeholder, path in paths.items():
-            self._command = [word.replace(f"{{{{.{placeholder}}}}}", str(path)) for word in self._command]
+        self._paths, self.name_variable = paths, "_F_WN"
+        self.use_command(container["args"], {})
+        self._can_succeed = can_succeed(manifest)
         self.env = {
             **os.environ,
             **{variable["name"]: variable["value"] for variable in container["env"] if "value" in variable},
             **operator_env,
             **(env or {}),
         }
+
+    def use_command(self, words, more_paths):
+        self._command = words
+        for placeholder, path in (self._paths | more_paths).items():
+            self._command = [word.replace(f"{{{{.{placeholder}}}}}", str(path)) for word in self._command]
 
     @classmethod
     def of_task(cls, task, inputs, folder, network, env=None, paths=None, name="job"):
@@ -156,7 +175,14 @@ class Job:
         source = os.path.dirname(getattr(task, "python_function_task", task).task_function.__code__.co_filename)
         env = {"PYTHONPATH": os.pathsep.join([source, os.environ["PYTHONPATH"]]), **(env or {})}
         manifest = manifest_of(serialize(task), name)
-        return cls(manifest, folder, network, paths, lambda: {p.name: p.read_bytes() for p in outputs.iterdir()}, env)
+        return cls(
+            manifest,
+            folder,
+            network,
+            paths,
+            lambda: {p.name: p.read_bytes() for p in outputs.iterdir() if p.is_file()},
+            env,
+        )
 
     def start(self, *numbers, resolvable=True, env=None, same_pod=False):
         """A container that is started again in the same pod finds /dev/shm as it left it."""
@@ -166,7 +192,8 @@ class Job:
                 if not same_pod:
                     self._shared_memory[number] = tempfile.mkdtemp(prefix="shm-", dir=self.folder)
                 command = [*self.network.attach(name, resolvable, self._shared_memory[number]), *self._command]
-                variables = {k: v for k, v in (self.env | {"_F_WN": name} | (env or {})).items() if v is not None}
+                given = self.env | {self.name_variable: name} | (env or {})
+                variables = {k: v for k, v in given.items() if v is not None}
                 pod = Pod(name, command, variables, self._cwd, self.folder / f"{name}.{len(self.all_pods)}.log")
                 self.pods[number] = pod
                 self.all_pods.append(pod)
@@ -175,8 +202,8 @@ class Job:
     def _supervise(self, number, pod):
         status = pod.process.wait()
         with self._lock:
-            if status == 0 and self._verdict is None:
-                self._verdict = Verdict.read(self._read_outputs())
+            if status == 0 and self._verdict is None and self._can_succeed:
+                self._verdict = Verdict.read(self.read_outputs())
             if self.pods[number] is pod:
                 self.network.detach(pod.name)
                 if status and self.restarts_pods and self._verdict is None:
@@ -189,7 +216,7 @@ class Job:
 
     @property
     def stored_files(self):
-        return sorted(self._read_outputs())
+        return sorted(self.read_outputs())
 
     def verdict(self, timeout=120):
         return wait_for(lambda: self._verdict, lambda: f"a pod to exit with 0:\n{self.logs()}", timeout)

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from ...progress import heartbeat
+from ...progress import note_save
 from ..format import layout
 from ..format import messages as m
 from ..format.messages import SMALL_PART, CheckpointError, Key, Kind, Resume, Step, Version
@@ -52,7 +52,7 @@ class Session:
             del parts["state"]  # The node needs it once.
         self._write(saved, parts)
         self._saved, self._chosen, self._may_go_back = saved, None, False
-        heartbeat()
+        note_save(version.step)
 
     def load(self, into: Any = None, source: Any = None, step: int | None = None) -> Any:
         resume, is_chosen = self._find(source, step), source is not None or step is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import mmap
@@ -78,7 +79,7 @@ class Target:
             sources = [sources[index] for index in layout.own]
         gpus = {source.device for source in sources if source.is_cuda} if torch.cuda.is_initialized() else set()
         if gpus and not self._is_pinned:
-            self._pin()
+            self._pin(next(iter(gpus)))
         with torch.inference_mode():
             if layout is not self._layout:
                 self._layout, self._views = layout, [_view(self._memory, layout.entries[i]) for i in layout.own]
@@ -94,12 +95,15 @@ class Target:
         self._memory[layout.end : packed.size] = packed.header
         _PREAMBLE.pack_into(self._memory, 0, layout.end, len(packed.header))
 
-    def _pin(self) -> None:
+    def _pin(self, gpu: torch.device) -> None:
         """The GPU then writes here directly, about four times as fast."""
         self._is_pinned = True
         runtime, whole = torch.cuda.cudart(), torch.frombuffer(self._memory, dtype=torch.uint8)
         if status := int(runtime.cudaHostRegister(whole.data_ptr(), self.capacity, 0)):
             logger.warning("checkpoint memory cannot be pinned (CUDA error %d), so saves will be slower", status)
+            # CUDA keeps the error for the next kernel's launch, and torch has no other way to clear it.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=gpu)
         else:
             weakref.finalize(self, lambda: runtime.cudaHostUnregister(whole.data_ptr())).atexit = False
 

@@ -56,10 +56,12 @@ class UploadPolicy:
 
 
 def any_filesystem(uri: str) -> Any:
-    """For a process that no front end has set up. In a plain task, flytekit has the store's address and keys."""
+    """For a process that no front end has set up. In a plain task, Flyte's SDK has the store's address and keys."""
     options = {"use_listings_cache": False} if "://" in uri else {}
     if flytekit := sys.modules.get("flytekit"):
         return flytekit.FlyteContextManager.current_context().file_access.get_filesystem_for_path(uri, **options)
+    if (flyte2 := sys.modules.get("flyte.storage")) and "://" in uri:  # It has replaced fsspec's stores.
+        return flyte2.get_underlying_filesystem(path=uri, asynchronous=False)
     return fsspec.url_to_fs(uri, **options)[0]
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ...log import logger
-from ...threads import in_thread
+from ...threads import in_thread, within
 from ..format.location import write_whole
 from ..format.messages import CheckpointError, StoreOutageError
 
@@ -62,7 +62,7 @@ class BlobStore:
         notice = "still waiting to %s %s", verb, uri
         reminder = asyncio.get_running_loop().call_later(REMINDER_INTERVAL, logger.info, *notice)
         try:
-            return await asyncio.wait_for(in_thread("blob", lambda: function(self._filesystem(uri))), timeout)
+            return await within(timeout, in_thread("blob", lambda: function(self._filesystem(uri))))
         except asyncio.TimeoutError:
             raise StoreOutageError(f"cannot {verb} {uri}: no answer within {timeout:g} s") from None
         except CheckpointError:

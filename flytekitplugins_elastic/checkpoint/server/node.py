@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Literal, TypeVar
 
-from ...threads import start_task
+from ...threads import start_task, within
 from ..format.location import BlobLocation, any_filesystem
 from ..format.messages import CheckpointError, Key, Step, Version
 from .blob import BlobStore
@@ -27,7 +27,8 @@ ROOM_TIMEOUT = 1.0
 """How long a write waits for a buffer that is about to be freed, rather than take more memory."""
 
 NewsKind = Literal["checkpoint", "resumed", "stored"]
-Reporter = Callable[[NewsKind, int, str | None], None]
+Tier = Literal["memory", "peers", "blob"]
+Reporter = Callable[[NewsKind, int, str | None, Tier | None], None]
 """Takes what happened to a step, and its URI if it has one."""
 
 
@@ -48,7 +49,7 @@ class Changes:
 
         if not condition() and timeout != 0:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(wait(), timeout)
+                await within(timeout, wait())
         return bool(condition())
 
 
@@ -144,7 +145,7 @@ class NodeCheckpoints:
             if stale.version <= step.version:
                 del current.savers[stale]
         if rank == peers.own_ranks[0]:
-            self.report("checkpoint", step.version.step, None)
+            self.report("checkpoint", step.version.step, None, None)
 
     def note_copied(self, current: RoundState, step: Step | None) -> None:
         """None if the newest step needs no copy."""

@@ -10,10 +10,10 @@ from ..format.manifest import CorruptError
 from ..format.messages import FileInfo, Key, Resume, Step, Version
 from .blob import patiently
 from .catalog import Catalog, StoredStep, read_manifest, step_folders
-from .node import NodeCheckpoints, RoundState
+from .node import NodeCheckpoints, RoundState, Tier
 from .peer_messages import Download, Opening, Stock, Survey, holdings_of, keys_in
 from .peers import Team
-from .placement import Census
+from .placement import Census, Placement
 from .stored_files import read_index
 
 
@@ -73,9 +73,17 @@ def adopt(node: NodeCheckpoints, current: RoundState, opening: Opening) -> None:
     if step:
         where = f"the blob store, at {opening.folder}" if opening.folder else "memory"
         logger.info("resuming from step %d in %s", step.version.step, where)
-        node.report("resumed", step.version.step, opening.folder)
+        node.report("resumed", step.version.step, opening.folder, _tier(opening, placement, step))
     if step and opening.folder:
         node.stored = step.version, opening.folder
+
+
+def _tier(opening: Opening, placement: Placement, step: Step) -> Tier:
+    """The furthest that any node has to go."""
+    held = (set(keys_in(holdings)) for holdings in opening.holdings)
+    is_at_hand = all(keys.issuperset(placement.own_parts(member, step)) for member, keys in enumerate(held))
+    is_resharded = "shard" in step.kinds and step.world_size != placement.world_size and len(opening.holdings) > 1
+    return "blob" if opening.folder else "memory" if is_at_hand and not is_resharded else "peers"
 
 
 async def download(node: NodeCheckpoints, current: RoundState, step: Step, folder: str) -> str | None:

@@ -34,6 +34,7 @@ class Uploader:
         self._last_size = 0
         self._files: Index = {}
         self._persisted: dict[tuple[Version, str | None], str] = {}
+        self._announced: tuple[Version, str] | None = None
         self._is_failing = self._cannot_prune = False
 
     async def run(self) -> None:
@@ -70,9 +71,10 @@ class Uploader:
             logger.warning("the last checkpoint has not reached the blob store: %s", error)
         finally:
             reminder.cancel()
-        if stored := self._node.stored:
+        if (stored := self._node.stored) and stored != self._announced:
             logger.info("the newest stored step is %d, at %s", stored[0].step, stored[1])
-        elif steps:
+            self._announced = stored
+        elif steps and not stored:
             logger.warning("no step has been stored in %s", self._catalog.folder)
 
     async def store_newest(self, current: RoundState, others: Sequence[Step] = ()) -> None:
@@ -171,7 +173,7 @@ class Uploader:
     def _note_stored(self, stored: tuple[Version, str] | None) -> None:
         if stored and (self._node.stored is None or stored > self._node.stored):
             self._node.stored = stored
-            self._node.report("stored", stored[0].step, stored[1])
+            self._node.report("stored", stored[0].step, stored[1], None)
 
     def _warn(self, error: Exception) -> None:
         if not self._is_failing:

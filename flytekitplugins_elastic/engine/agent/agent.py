@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...checkpoint.format.location import BlobLocation
 from ...checkpoint.format.messages import CheckpointError
-from ...checkpoint.server.node import NewsKind
+from ...checkpoint.server.node import NewsKind, Tier
 from ...checkpoint.server.server import ADDRESS_VARIABLE, CheckpointServer
 from ...log import logger
 from ...threads import in_thread, loop_caller, start_task
@@ -31,10 +31,12 @@ from .environment import worker_specs
 from .group import Group
 from .journal import Journal
 from .life_record import LifeRecord
+from .monitor import Monitor
 from .preloader import Preloader
 from .process import Launcher
 
 CHORE_INTERVAL = 5.0
+LOG_INTERVAL = 120.0
 RELEASE_TIMEOUT = 5.0
 
 Locate = Callable[[], BlobLocation | None]
@@ -70,7 +72,9 @@ class Agent(contextlib.AsyncExitStack):
         async with contextlib.AsyncExitStack() as stack:
             self._life = LifeRecord(spec.life_record)
             stack.callback(self._life.close)
-            self._journal = Journal(self._sink, self._speaks_for_the_job, lambda: self._membership.is_current())
+            self._journal = Journal(
+                self._sink, self._speaks_for_the_job, lambda: self._membership.is_current(), spec.output.uri
+            )
             stack.push_async_callback(self._journal.close)
             self._membership = open_membership(spec.join, self._inbox.put_nowait)
             stack.push_async_callback(self._leave)
@@ -80,8 +84,11 @@ class Agent(contextlib.AsyncExitStack):
             stack.push_async_callback(self._release_checkpoint_path)
             self._preloader = Preloader(spec, self._launcher)
             stack.push_async_callback(self._preloader.close)
+            self._monitor = Monitor(spec.join.name, host if spec.join.nodes.max > 1 else None, self._journal)
+            stack.callback(self._monitor.close)
             stack.push_async_callback(self._end_workers)
             stack.callback(start_task("chores", self._do_chores()).cancel)
+            stack.callback(start_task("logs", self._keep_storing_logs()).cancel)
             self.push_async_exit(stack.pop_all())
         return self
 
@@ -140,8 +147,10 @@ class Agent(contextlib.AsyncExitStack):
                     self._inbox.put_nowait(io.WorkersStopped(group.failure, stuck=True))
                     logger.warning("a worker is still there after SIGKILL: a driver or a disk may be stuck")
                     await group.until_gone()
+                self._monitor.end_round()
                 answer = io.WorkersStopped(group.failure)
             case io.HaltWorkers(), Group() as group:
+                self._monitor.end_round()
                 stacks = await group.halt()
                 answer = io.WorkersStopped(group.failure, stacks, halted=True)
             case io.HandOver(), _:
@@ -199,13 +208,13 @@ class Agent(contextlib.AsyncExitStack):
             self._store.close()
         store = self._store = RoundStore(self._membership.bind_host)
         inventory = await asyncio.wrap_future(self._checkpoints.inventory())
-        return store.offer(self._spec.nproc, inventory, self._newest_step)
+        return replace(store.offer(self._spec.nproc, inventory, self._newest_step), sample_port=self._monitor.port)
 
-    def _note_step(self, kind: NewsKind, step: int, uri: str | None) -> None:
+    def _note_step(self, kind: NewsKind, step: int, uri: str | None, tier: Tier | None) -> None:
         if kind == "checkpoint":
             self._newest_step = max(self._newest_step, step)
             self._life.saved(step)
-        self._journal.note_step(kind, step, uri)
+        self._journal.note_step(kind, step, uri, tier)
 
     def _start_workers(self, view: View, offer: Offer) -> None:
         node_rank = view.rank_of(offer)
@@ -218,8 +227,10 @@ class Agent(contextlib.AsyncExitStack):
         specs = worker_specs(
             self._spec, view, node_rank, self.work.result(), {ADDRESS_VARIABLE: self._checkpoints.address}
         )
-        self._group = Group(self._preloader, self._spec.hang_timeout, self._inbox.put_nowait, self._journal.training)
-        self._group.start(specs, has_epilogue=len(view.members) > 1 and transport.has_epilogue(self.work.result()))
+        group = Group(self._preloader, self._spec.hang_timeout, self._inbox.put_nowait, self._journal.training)
+        group.start(specs, has_epilogue=len(view.members) > 1 and transport.has_epilogue(self.work.result()))
+        self._group = group
+        self._monitor.begin_round(view, node_rank, lambda: group.counters)
 
     async def _store_result(self) -> io.Stored | io.StoreFailed:
         try:
@@ -258,6 +269,11 @@ class Agent(contextlib.AsyncExitStack):
             ports = {self._membership.store_port, self._store and self._state.has_rank_zero and self._store.port}
             await in_thread("strangers", cut_off_strangers, {port for port in ports if port})
 
+    async def _keep_storing_logs(self) -> None:
+        while self._spec.output.store:
+            await asyncio.sleep(LOG_INTERVAL)
+            await in_thread("logs", self._launcher.console.files.store)
+
     async def _release_checkpoint_path(self) -> None:
         join, ending = self._spec.join, self._state.exit
         is_whole_job = join.nodes.max == 1 or join.takes_rank_zero
@@ -280,4 +296,15 @@ class Agent(contextlib.AsyncExitStack):
         await self._membership.leave()
 
     async def _leave(self) -> None:
-        await (self._leaving or self._membership.leave())
+        async def hurry_on_a_signal() -> None:
+            while not isinstance(await self._inbox.get(), io.Evicted | io.Interrupted):
+                pass
+            self._membership.is_hurried.set()
+
+        listening = start_task("signals", hurry_on_a_signal())
+        if self.evicted.is_set():
+            self._membership.is_hurried.set()
+        try:
+            await (self._leaving or self._membership.leave())
+        finally:
+            listening.cancel()

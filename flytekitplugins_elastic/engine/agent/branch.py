@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from ...system import memory_file
-from ...threads import start_task
+from ...threads import is_set_within, start_task
 from ..worker import warm
 from ..worker.imports.footprint import Footprint
 from ..worker.imports.loader import Trouble
@@ -96,13 +96,10 @@ class Branch(WarmMethod):
         self._pid, self._variables_read, self._is_busy = readiness.pid, readiness.variables_read, False
 
     async def _becomes_readable(self) -> bool:
-        """Not by `wait_for`, which before Python 3.12 drops a cancellation that comes with the answer."""
         loop, fd, woken = asyncio.get_running_loop(), self._control.fileno(), asyncio.Event()
         loop.add_reader(fd, woken.set)
-        timer = loop.call_later(IMPORT_TIMEOUT, woken.set)
         try:
-            await woken.wait()
+            await is_set_within(woken, IMPORT_TIMEOUT)
         finally:
             loop.remove_reader(fd)
-            timer.cancel()
         return is_readable(self._control, 0)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from ...limits import usable_cpus
 from ...log import logger
+from ..output import WorkerPlace
 from ..protocol.messages import View
 from ..spec import Spec
 from ..worker.failures import SetupError
@@ -31,9 +32,9 @@ def count_workers(nproc: int | str) -> int:
     return gpus or usable_cpus()
 
 
-def node_environment(workers_on_machine: int) -> dict[str, str]:
+def node_environment(workers_on_machine: int, defaults: Mapping[str, str]) -> dict[str, str]:
     """The part that every worker shares, which the warm process must have before it imports torch."""
-    env = dict(os.environ)
+    env = {"TORCH_FR_BUFFER_SIZE": "2000", **defaults, **os.environ}  # The flight recorder finds hangs and stragglers.
     if env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3") in ("1", "2"):
         logger.warning(
             "with TORCH_NCCL_ASYNC_ERROR_HANDLING=%s, a collective that times out releases the kernels behind it, so a "
@@ -49,7 +50,7 @@ def worker_specs(spec: Spec, view: View, node_rank: int, work: int, extra: Mappi
     first_rank = sum(member.offer.nproc for member in view.members[:node_rank])
     shared = {
         "GROUP_RANK": node_rank,
-        "ROLE_NAME": "default",
+        "ROLE_NAME": spec.role,
         "WORLD_SIZE": view.world_size,
         "LOCAL_WORLD_SIZE": spec.nproc,
         "GROUP_WORLD_SIZE": len(view.members),
@@ -71,8 +72,7 @@ def worker_specs(spec: Spec, view: View, node_rank: int, work: int, extra: Mappi
             env=env | {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(rank - first_rank)},
             host=spec.join.name,
             rank=rank,
-            prefix=f"[rank {rank}] " if view.world_size > 1 else None,
-            shown=spec.log_ranks is None or rank in spec.log_ranks,
+            routes=spec.output.routes(WorkerPlace(view.round, view.restarts, rank, rank - first_rank, view.world_size)),
             reads_stdin=rank == 0,
             is_program=spec.is_program,
         )

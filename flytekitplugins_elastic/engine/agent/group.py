@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ...log import logger
 from ...progress import ProgressCounter
 from ...threads import start_task
+from ..output import OURS
 from ..protocol.blame import first_cause
 from ..protocol.leader import KILL_TIMEOUT
 from ..protocol.messages import Failure, Stack
@@ -62,7 +63,7 @@ class Group:
             for launcher, spec in () if self._stopped_at else placed:
                 self._workers[spec.rank] = _Worker(Process(launcher, spec, self._on_event))
             if has_epilogue:
-                spec = dataclasses.replace(specs[0], is_epilogue=True, is_program=False, shown=True, prefix="")
+                spec = dataclasses.replace(specs[0], is_epilogue=True, is_program=False, routes=OURS)
                 self._epilogue = self._preloader.launcher, spec
 
         start_task("workers", start())
@@ -72,13 +73,17 @@ class Group:
         failures = [worker.failure for worker in self._workers.values() if worker.failure]
         return first_cause(failures) if failures else None
 
+    @property
+    def counters(self) -> dict[int, ProgressCounter]:
+        return {rank: worker.progress for rank, worker in self._workers.items() if rank != _EPILOGUE}
+
     def result_of(self, rank: int | None) -> Result | None:
         return Result(self._workers[rank].process.result) if rank in self._workers else None
 
     async def halt(self) -> tuple[Stack, ...]:
         """Gives the workers' stacks. They then stand still, with their connections open, until `stop`."""
         self._stopped_at = time.monotonic()
-        return await collect_stacks([(w.process, w.progress.beats) for w in self._workers.values() if not w.finished])
+        return await collect_stacks([(w.process, w.progress) for w in self._workers.values() if not w.finished])
 
     async def stop(self, grace: float, clean_up_grace: float = 0) -> bool:
         """Tells whether the workers are gone."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 
-from ...checkpoint.server.node import NewsKind
+from ...checkpoint.server.node import NewsKind, Tier
 from ...log import logger
 from ...threads import in_thread, is_set_within, start_task
 from ..protocol.blame import name_ranks
-from ..protocol.events import Event
+from ..protocol.events import Event, Readings, Straggler
 from ..protocol.messages import Phase, Stop, View
 from ..protocol.texts import MAX_MESSAGE, shorten
 from ..spec import Sink
@@ -19,12 +20,17 @@ from ..spec import Sink
 CHECKPOINT_MARKS = 100
 """About this many saves are recorded each time that the run's age grows by e, however many are made."""
 PUBLISH_DELAY, PUBLISH_INTERVAL = 1.0, 10.0
+CURVE_INTERVAL = 60.0
+"""How often the report of a long run is published when only its curves have changed."""
 RECORD_TIMEOUT = 10.0
+MAX_READINGS = 60
 _VERBS = {"checkpoint": "saved", "resumed": "resumed from", "stored": "stored"}
 
 
 class Journal:
-    def __init__(self, sink: Sink, speaks_for_the_job: Callable[[], bool], is_current: Callable[[], bool]) -> None:
+    def __init__(
+        self, sink: Sink, speaks_for_the_job: Callable[[], bool], is_current: Callable[[], bool], logs: str | None
+    ) -> None:
         self._sink, self._speaks_for_the_job, self._is_current = sink, speaks_for_the_job, is_current
         self._view = View()
         self._unrecorded: dict[NewsKind, Event] = {}
@@ -32,9 +38,12 @@ class Journal:
         self._training_in = ""
         self._stopped_at = 0.0
         self._unsent: list[Event] = []
+        self._readings: deque[Readings] = deque(maxlen=MAX_READINGS)
+        self._readings_published_at = self._began
         self._has_unsent, self._is_settled, self._has_unpublished = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._tasks = start_task("journal", self._keep_sending()), start_task("report", self._keep_publishing())
-        self._record(Event("begin", time.time(), "the node started"), logging.DEBUG)
+        text = f"the node started, and keeps its logs in {logs}" if logs else "the node started"
+        self._record(Event("begin", time.time(), text, uri=logs), logging.INFO if logs else logging.DEBUG)
 
     def saw(self, view: View) -> None:
         before, self._view = self._view, view
@@ -65,9 +74,20 @@ class Journal:
             self._training_in = self._view.round_id
             self._record(Event("training", time.time(), f"round {self._view.round} is training", self._view.round))
 
-    def note_step(self, kind: NewsKind, step: int, uri: str | None) -> None:
+    def measured(self, readings: Readings) -> None:
+        self._readings.append(readings)
+        self._send_soon()
+
+    def straggler(self, found: Straggler, host: str) -> None:
+        text = (
+            f"rank {found.rank} on {host} is a straggler: the other ranks wait for it {found.share:.0%} of the time, "
+            f"which cost {found.seconds:.1f} s of the last {found.seconds / found.share:.0f} s"
+        )
+        self._record(Event("straggler", time.time(), text, self._view.round, (host,), straggler=found), logging.WARNING)
+
+    def note_step(self, kind: NewsKind, step: int, uri: str | None, tier: Tier | None) -> None:
         text = f"{_VERBS[kind]} step {step}" + (f" at {uri}" if uri else "")
-        self._unrecorded[kind] = Event(kind, time.time(), text, self._view.round, step=step, uri=uri)
+        self._unrecorded[kind] = Event(kind, time.time(), text, self._view.round, step=step, uri=uri, tier=tier)
         now = time.monotonic()
         if kind == "resumed" or now - self._last_recorded_save > max(1, (now - self._began) / CHECKPOINT_MARKS):
             self._record_last_save()
@@ -112,17 +132,30 @@ class Journal:
     def _record(self, event: Event, level: int = logging.INFO) -> None:
         logger.log(level, "%s", event.text)
         self._unsent.append(event)
+        self._send_soon()
+
+    def _send_soon(self) -> None:
         self._is_settled.clear()
         self._has_unsent.set()
 
     async def _keep_sending(self) -> None:
         while await self._has_unsent.wait():
             self._has_unsent.clear()
-            events, self._unsent = self._unsent, []
-            await in_thread("record", self._sink.record, events)
-            self._has_unpublished.set()
-            if not self._unsent:
+            events, readings, self._unsent = self._unsent, [*self._readings], []
+            self._readings.clear()
+            await in_thread("record", self._send, events, readings)
+            now = time.monotonic()
+            if events or now - self._readings_published_at > min(CURVE_INTERVAL, (now - self._began) / 10):
+                self._readings_published_at = now
+                self._has_unpublished.set()
+            if not self._has_unsent.is_set():
                 self._is_settled.set()
+
+    def _send(self, events: list[Event], readings: list[Readings]) -> None:
+        if events:
+            self._sink.record(events)
+        for each in readings:
+            self._sink.measure(each)
 
     async def _keep_publishing(self) -> None:
         while await self._has_unpublished.wait():

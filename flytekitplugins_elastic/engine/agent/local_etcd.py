@@ -11,6 +11,7 @@ from functools import partial
 
 from ...log import logger
 from ...sockets import LOOPBACK, free_port
+from ..output import HIDDEN
 from ..protocol.leader import KILL_TIMEOUT
 from ..spec import Spec
 from ..worker import transport
@@ -41,7 +42,7 @@ async def local_etcd(spec: Spec, launcher: Launcher) -> AsyncIterator[None]:
         ]
         env = {name: value for name, value in spec.env.items() if not name.startswith("ETCD_")}
         with open(transport.dump_work(partial(os.execv, command[0], command)), "rb") as work:
-            process = Process(launcher, ProcessSpec(work.fileno(), env, shown=False), on_event)
+            process = Process(launcher, ProcessSpec(work.fileno(), env, routes=HIDDEN), on_event)
         try:
             yield
         finally:

@@ -19,6 +19,8 @@ import msgspec
 
 from ...system import memory_file
 from ...threads import in_thread, start_task
+from ..output import OURS, Routes
+from ..protocol.messages import Collective
 from ..protocol.texts import MAX_MESSAGE, MAX_OUTPUT_LINE, MAX_OUTPUT_LINES, shorten
 from ..worker.wire import Descriptors, Surroundings, WorkerEvent
 from .console import Console
@@ -48,8 +50,7 @@ class ProcessSpec:
     env: Mapping[str, str]
     host: str = ""
     rank: int = -1
-    prefix: str | None = None
-    shown: bool = True
+    routes: Routes = OURS
     reads_stdin: bool = False
     is_program: bool = False
     tells_imports: bool = False
@@ -68,6 +69,7 @@ class Process:
         """Done when nothing is left of the process or its children."""
         self._tails = {name: deque[str](maxlen=MAX_OUTPUT_LINES) for name in ("stdout", "stderr")}
         self.abort_reason = ""
+        self.collectives: tuple[Collective, ...] | None = None
         self._supervisor_pid: int | None = None
         self._scratch: list[str] = []
         self._has_exited = False
@@ -90,7 +92,7 @@ class Process:
         self._streams = {stdout: "stdout", stderr: "stderr"}
         # In this order, a worker's last words are read before the news of its end.
         self._readers: dict[int, Callable[[bytes], None]] = {
-            fd: Relay(name, spec.prefix, self._console if spec.shown else None, partial(self._on_lines, name)).feed
+            fd: Relay(name, getattr(spec.routes, name), self._console, partial(self._on_lines, name)).feed
             for fd, name in self._streams.items()
         } | {events: self._event_reader(), self._supervisor.fileno(): self._event_reader()}
         for fd in self._readers:
@@ -131,7 +133,7 @@ class Process:
         if fd not in self._streams:
             for each in list(self._readers):
                 self._read(each)
-        elif self.spec.shown and self._console.is_behind(self._streams[fd]):
+        elif self._console.is_behind(name := self._streams[fd], getattr(self.spec.routes, name)):
             self._loop.remove_reader(fd)  # The pipe fills, and the worker waits.
             self._loop.call_later(0.01, self._listen, fd)
         else:
@@ -186,6 +188,8 @@ class Process:
             self.pid = event.number
         elif event.kind == "scratch":
             self._scratch += event.folders
+        elif event.kind == "collectives":
+            self.collectives = event.collectives
         else:
             self._has_exited |= event.kind == "exit"
             self._on_event(self, event)

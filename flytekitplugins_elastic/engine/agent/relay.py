@@ -1,4 +1,4 @@
-"""Passes workers' output to the caller's console, a whole line at a time."""
+"""Passes workers' output to the caller's console and to its file, a whole line at a time."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from ..output import Route
 from .console import Console
 
 MAX_LINE = 1 << 16
@@ -24,12 +25,11 @@ _unfinished: tuple[Relay, str] | None = None
 
 
 class Relay:
-    """One output stream of one worker. Without a prefix it has the console to itself. A hidden rank has no console."""
+    """One output stream of one worker."""
 
-    def __init__(
-        self, name: str, prefix: str | None, console: Console | None, on_lines: Callable[[list[str]], None]
-    ) -> None:
-        self._name, self._prefix, self._console, self._on_lines = name, prefix, console, on_lines
+    def __init__(self, name: str, route: Route, console: Console, on_lines: Callable[[list[str]], None]) -> None:
+        self._name, self._route, self._prefix = name, route, route.prefix
+        self._console, self._on_lines = console, on_lines
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._pending = ""
         self._bar_logged_at = 0.0
@@ -45,7 +45,9 @@ class Relay:
         self._pending = pending[max(0, pending.rstrip("\r").rfind("\r")) :]
         lines = [_last_drawn(line) for line in lines]
         self._on_lines(lines)
-        if self._console:
+        if self._route.file:
+            self._console.keep(self._route, "".join(f"{line}\n" for line in lines))
+        if self._route.is_shown:
             if self._prefix is not None:
                 text = self._for_terminal(lines) if _is_terminal(self._name) else self._for_log(lines)
             if text:

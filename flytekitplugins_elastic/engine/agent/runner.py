@@ -55,9 +55,11 @@ def _run_node(spec: Spec, dump_work: Callable[[], int], locate: Locate, sink: Si
             return await agent.run()
 
     on_crash.set(crashed)
-    with contextlib.closing(Console()) as console:
+    loop = LoopThread("agent")
+    # The signals are ours until the logs are stored: the operator may delete this pod as soon as another has exited.
+    with signals_as_events(post), contextlib.closing(Console(spec.output, spec.join.name)) as console:
         log_writer.set(console.log)
-        with contextlib.closing(LoopThread("agent")) as loop, signals_as_events(post):
+        with contextlib.closing(loop):
             running = loop.submit(serve())
             try:
                 while not concurrent.futures.wait([running], 1).done:  # Handlers run only when this thread does.

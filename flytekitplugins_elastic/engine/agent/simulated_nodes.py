@@ -55,7 +55,7 @@ class _SimulatedNode:
                 self._process = None
             shared = work, *launcher.start_method.shared_fds
             with open(transport.dump_work(partial(self._main, spec)), "rb") as main:
-                process = ProcessSpec(main.fileno(), spec.env, prefix="", extra_fds=shared)
+                process = ProcessSpec(main.fileno(), spec.env, extra_fds=shared)
                 self._process = Process(launcher, process, self._on_event)
             await asyncio.shield(self._process.gone)
             await self._wipe()

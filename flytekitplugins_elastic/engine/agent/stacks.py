@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from ...progress import Cell, ProgressCounter
 from ...system import read_all
 from ..protocol.messages import Stack
 from ..protocol.texts import MAX_STACK, shorten
@@ -23,12 +24,13 @@ ANSWER_TIMEOUT = 3.0
 MAX_FRAMES = 12
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_OUR_CALLERS = tuple(str(Path(__file__).parents[2] / package) + os.sep for package in ("engine", "flyte1"))
+_OUR_CALLERS = tuple(str(Path(__file__).parents[2] / package) + os.sep for package in ("engine", "flyte1", "flyte2"))
 
 
-async def collect_stacks(workers: Sequence[tuple[Process, int]]) -> tuple[Stack, ...]:
+async def collect_stacks(workers: Sequence[tuple[Process, ProgressCounter]]) -> tuple[Stack, ...]:
     stopped = [_is_stopped(process) for process, _ in workers]
-    for process, _ in workers:
+    for process, progress in workers:
+        progress.cells[Cell.IS_ASKED] = 1
         process.send_signal(DUMP_STACKS)
         process.send_signal(signal.SIGCONT)  # A stopped process answers first thing when it wakes.
     # A signal handler cannot announce that it has finished, so its file is read until it stops growing.
@@ -37,11 +39,14 @@ async def collect_stacks(workers: Sequence[tuple[Process, int]]) -> tuple[Stack,
     while time.monotonic() < deadline:
         await asyncio.sleep(0.05)
         earlier, dumps = dumps, [read_all(process.stacks) for process, _ in workers]
-        if all(dumps) and dumps == earlier:
+        # The thread that tells a worker's collectives needs the GIL, and a worker that has made none may lack it.
+        is_told = all(process.collectives is not None or not each.cells[Cell.LOOKS] for process, each in workers)
+        if all(dumps) and dumps == earlier and is_told:
             break
+    texts = [_main_thread(dump.decode(errors="replace")) for dump in dumps]
     return tuple(
-        Stack((process.spec.rank,), process.spec.host, _main_thread(dump.decode(errors="replace")), beats, was_stopped)
-        for (process, beats), dump, was_stopped in zip(workers, dumps, stopped, strict=True)
+        Stack((process.spec.rank,), process.spec.host, text, progress.beats, was_stopped, process.collectives or ())
+        for (process, progress), text, was_stopped in zip(workers, texts, stopped, strict=True)
     )
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from .messages import Failure, Stack
+from .messages import Collective, Failure, Stack
+from .texts import MAX_MESSAGE, shorten
 
+DEFAULT_GROUP = "the default group"
 MAX_DISTINCT_STACKS = 16
 OUTPUT_LINES = 10
 
@@ -24,7 +27,12 @@ def first_cause(failures: Iterable[Failure]) -> Failure:
 
 def explain_hang(hang: Failure, stacks: Iterable[Stack]) -> Failure:
     """Blames the ranks that the others wait for, whichever rank's clock ran out first."""
-    groups = sorted(_merge(stacks), key=lambda s: (not s.stopped, _is_waiting(s), len(s.ranks), s.beats, s.ranks))
+    stacks = sorted(stacks, key=lambda stack: stack.ranks)
+    missing, waits = _absences(stacks)
+    groups = sorted(
+        _merge(stacks, missing),
+        key=lambda s: (not s.stopped, s.ranks[0] not in missing, _is_waiting(s), len(s.ranks), s.beats, s.ranks),
+    )
     if not groups:
         return hang
     stuck = groups[0]
@@ -40,7 +48,7 @@ def explain_hang(hang: Failure, stacks: Iterable[Stack]) -> Failure:
         hang,
         rank=stuck.ranks[0],
         host=stuck.host,
-        message=f"{hang.message}: {verdict}",
+        message=shorten("\n".join([f"{hang.message}: {verdict}", *waits[:MAX_DISTINCT_STACKS]]), MAX_MESSAGE),
         output=hang.output if hang.rank == stuck.ranks[0] else "",
         stacks=tuple(groups[:MAX_DISTINCT_STACKS]),
     )
@@ -67,16 +75,46 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
 
 
-def _merge(stacks: Iterable[Stack]) -> list[Stack]:
-    merged: dict[tuple[str, bool], Stack] = {}
-    for stack in sorted(stacks, key=lambda stack: stack.ranks):
-        twin = merged.get((stack.text, stack.stopped))
-        if twin:
+def _absences(stacks: Sequence[Stack]) -> tuple[set[int], list[str]]:
+    """The ranks that have not entered a collective in which others wait, and a sentence on each such collective."""
+    by_group: dict[str, dict[int, Collective]] = defaultdict(dict)
+    for stack in stacks:
+        for each in stack.collectives:
+            by_group[each.group][stack.ranks[0]] = each
+    missing: set[int] = set()
+    sentences = []
+    for group, known in by_group.items():
+        if not (number := min((each.waits_in for each in known.values() if each.waits_in), default=0)):
+            continue
+        names: dict[str, list[int]] = defaultdict(list)
+        for rank, each in known.items():
+            if each.entered >= number:
+                names[f"entered {each.name}" if each.waits_in == number else "went through it"].append(rank)
+        # Of any other group, only the members that have used it are known.
+        members = [stack.ranks[0] for stack in stacks] if group == DEFAULT_GROUP else known
+        if absent := [rank for rank in members if rank not in known or known[rank].entered < number]:
+            names["did not enter it"] = absent
+            missing.update(absent)
+        listed = "; ".join(f"{name_ranks(ranks)} {what}" for what, ranks in names.items())
+        sentences.append(f"Collective {number} of {group}: {listed}.")
+    return missing, sentences
+
+
+def _merge(stacks: Iterable[Stack], missing: set[int]) -> list[Stack]:
+    merged: dict[object, Stack] = {}
+    for stack in stacks:
+        key = stack.text, stack.stopped, stack.ranks[0] in missing, _waits_in(stack)
+        if twin := merged.get(key):
             stack = replace(twin, ranks=twin.ranks + stack.ranks, beats=min(twin.beats, stack.beats))
-        merged[stack.text, stack.stopped] = stack
+        merged[key] = stack
     return list(merged.values())
 
 
+def _waits_in(stack: Stack) -> frozenset[str]:
+    return frozenset(each.name for each in stack.collectives if each.waits_in)
+
+
 def _is_waiting(stack: Stack) -> bool:
+    """The recorder leaves out gloo's `send` and `recv`, which only a stack shows."""
     innermost = stack.text.rpartition('File "')[2]
-    return bool(_WAITING_FRAME.search(innermost))
+    return bool(_waits_in(stack) or _WAITING_FRAME.search(innermost))

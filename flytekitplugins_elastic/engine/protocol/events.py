@@ -11,8 +11,40 @@ from msgspec.structs import replace
 from .messages import Failure, Message, Stop
 
 
+class Straggler(Message, frozen=True):
+    rank: int
+    share: float
+    """Of the time, how much the other ranks spend waiting for it."""
+    seconds: float
+    """What that cost while it was being watched."""
+
+
+class Readings(Message, frozen=True):
+    """What has been measured since the last time. Unlike events, these are not kept one by one."""
+
+    round: int
+    time: float
+    step: int | None = None
+    values: tuple[tuple[str, int, float], ...] = ()
+    """Each with its name and its step."""
+    memory: dict[str, tuple[int, int]] = {}
+    """For each node, the bytes in use and their limit."""
+
+
 class Event(Message, frozen=True):
-    kind: Literal["begin", "waiting", "round", "training", "checkpoint", "resumed", "stored", "stop", "excluded", "end"]
+    kind: Literal[
+        "begin",
+        "waiting",
+        "round",
+        "training",
+        "checkpoint",
+        "resumed",
+        "stored",
+        "straggler",
+        "stop",
+        "excluded",
+        "end",
+    ]
     time: float
     text: str
     """For people. Programs read the other fields."""
@@ -22,6 +54,8 @@ class Event(Message, frozen=True):
     stop: Stop | None = None
     step: int | None = None
     uri: str | None = None
+    tier: Literal["memory", "peers", "blob"] | None = None
+    straggler: Straggler | None = None
 
     def to_line(self) -> bytes:
         return msgspec.json.encode(self) + b"\n"

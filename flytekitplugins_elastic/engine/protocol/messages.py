@@ -18,6 +18,17 @@ class Message(Struct, frozen=True, omit_defaults=True):
     pass
 
 
+class Collective(Message, frozen=True):
+    """How far a rank has got in one process group, whose collectives are numbered from 1."""
+
+    group: str
+    entered: int
+    waits_in: int = 0
+    """The first that has not finished, if there is one."""
+    name: str = ""
+    """Of that one."""
+
+
 class Stack(Message, frozen=True):
     """Where some ranks were when the job hung."""
 
@@ -26,6 +37,7 @@ class Stack(Message, frozen=True):
     text: str
     beats: int = 0
     stopped: bool = False
+    collectives: tuple[Collective, ...] = ()
 
 
 class Failure(Message, frozen=True):
@@ -74,6 +86,8 @@ class Offer(Message, frozen=True):
     """What the node's checkpoint server holds, for the other servers to read."""
     step: int = -1
     """The newest that the node's workers have saved, which tells whether the job gets anywhere."""
+    sample_port: int = 0
+    """Where it takes the other nodes' samples, in case it gets rank 0."""
 
 
 class Stage(str, Enum):
@@ -99,6 +113,8 @@ class NodeStatus(Message, frozen=True):
     stacks: tuple[Stack, ...] = ()
     defect: Failure | None = None
     """One that is recoverable may pass by itself."""
+    informed: tuple[int, ...] = ()
+    """The numbers of nodes that know of the job's success, where every node has to hear of it."""
 
 
 class Probe(Message, frozen=True):

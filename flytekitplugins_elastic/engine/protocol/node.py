@@ -186,7 +186,7 @@ class _Turn:
         elif state.writing is Writing.STORING:
             return  # It cannot be taken back, and the leader starts no round meanwhile.
         elif not state.giving_up and view.phase is Phase.CLOSED:
-            self._leave(io.Exit("over"))
+            self._leave(io.Exit("over", view.cause))
         elif not state.giving_up and not (view.phase.is_ending and view.writer == self.rules.node_id):
             self._leave(
                 io.Exit("left", why="this node was replaced before it could store the job's result"), flush=True

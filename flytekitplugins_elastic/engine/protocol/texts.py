@@ -8,6 +8,8 @@ MAX_NAME = 200
 MAX_MESSAGE = 4_000
 MAX_TRACE = 16_000
 MAX_STACK = 4_000
+MAX_ERROR = 100_000
+"""Of the message in `error.pb`, which keeps that file under 1 MiB."""
 MAX_OUTPUT_LINES, MAX_OUTPUT_LINE = 30, 500
 
 

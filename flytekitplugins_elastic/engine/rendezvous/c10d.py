@@ -13,15 +13,17 @@ import msgspec
 from msgspec.structs import replace
 
 from ...config import Endpoint
+from ...log import logger
 from ...sockets import EVERY_ADDRESS, LOOPBACK, address_facing, is_loopback, is_this_machine, listen
 from ...threads import in_thread, is_set_within, start_task
 from ..protocol.election import Contact
 from ..protocol.leader_io import Confirm, Resign
 from ..protocol.messages import Node, NodeStatus, Stage, View
 from ..spec import JoinSpec
+from . import native_log
 from .c10d_store import Link, StoreHost, connect, resolve
 from .heartbeats import SECOND_OPINION_TIMEOUT, HeartbeatServer, await_loss
-from .leadership import Mandate
+from .leadership import Leadership, Mandate
 from .membership import Listener, Membership
 
 DEFAULT_PORT = 29400
@@ -42,6 +44,7 @@ class C10dMembership(Membership):
         self._link = Link(spec.job_id, self._on_view)
         self._host: Node | None = None
         """The last one that this node was connected to."""
+        native_log.hide_warnings(self)
         self._running = start_task("c10d", self._run())
 
     @property
@@ -54,6 +57,7 @@ class C10dMembership(Membership):
 
     async def leave(self, with_the_others: bool = False) -> None:
         await super().leave()
+        await self._await_latecomers()
         link = self._link
         self._running.cancel()
         self.post(NodeStatus(Stage.LEFT), self._posted[1])
@@ -64,6 +68,7 @@ class C10dMembership(Membership):
         if self._standby:
             self._standby.close()
         self._heartbeats.close()
+        native_log.show_warnings(self)
 
     @abstractmethod
     async def _run(self) -> None:
@@ -71,6 +76,9 @@ class C10dMembership(Membership):
 
     @abstractmethod
     def _on_doubt(self, doubt: Confirm | Resign) -> None: ...
+
+    def _leading(self) -> Leadership | None:
+        return self._hosting.leadership if self._hosting else None
 
     def _send(self) -> None:
         if self._link.is_connected:
@@ -144,6 +152,9 @@ class C10dMembership(Membership):
             has_died = await await_loss(greeting.node, self.timeouts, on_alive=heard, on_quiet=unheard)
             await is_set_within(link.ended, 0.01)  # A host that has left may have sent a last view.
             link.end(f"{greeting.node.name} is gone")
+            if not self._job_is_over:
+                plan = "another node takes it over" if self.spec.fails_over else "the job waits for it to return"
+                logger.warning("%s hosted the job's store and is gone: %s", greeting.node.name, plan)
             on_contact(Contact.GONE if has_died else Contact.UNHEARD)
 
     def _own_address(self, facing: Endpoint, name: str) -> str:

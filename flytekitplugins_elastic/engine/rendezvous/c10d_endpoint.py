@@ -13,15 +13,17 @@ from ...config import Endpoint
 from ...threads import in_thread, start_task
 from ..protocol.leader import inheritance
 from ..protocol.leader_io import Confirm, Resign
-from ..protocol.messages import Node, Outage
+from ..protocol.messages import Node, NodeStatus, Outage, Stage
 from .c10d import CONNECTION_ERRORS, C10dMembership
 from .c10d_store import connect, resolve
-from .leadership import Mandate
+from .leadership import Leadership, Mandate
 
 ENDPOINT_POLL = 0.5
 
 
 class EndpointMembership(C10dMembership):
+    _is_standing_in = False
+
     async def _run(self) -> None:
         if self.spec.fails_over:
             self._stand_by()
@@ -41,6 +43,30 @@ class EndpointMembership(C10dMembership):
     def _on_doubt(self, doubt: Confirm | Resign) -> None:
         if isinstance(doubt, Resign):
             self._listener(Outage(f"Gave up after join_timeout={self.timeouts.join:g} s: {doubt.why}", hopeless=True))
+
+    async def _tell_everyone(self, leadership: Leadership) -> None:
+        """Latecomers know only the endpoint, so a stand-in passes the news on to whoever comes to host there."""
+        if not self._is_standing_in:
+            return await super()._tell_everyone(leadership)
+        informed, is_back = (
+            asyncio.ensure_future(each) for each in (super()._tell_everyone(leadership), self._await_the_endpoint())
+        )
+        try:
+            await asyncio.wait([informed, is_back], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            is_back.cancel()
+        if informed.cancel():
+            self._running.cancel()
+            numbers = tuple(set(range(self.spec.nodes.max)) - leadership.uninformed)
+            self._newest_view, self._posted = None, (NodeStatus(Stage.STORED, informed=numbers), self._posted[1])
+            self._running = start_task("c10d", self._stay_at_the_endpoint())
+            while not self._job_is_over:
+                await asyncio.sleep(0.05)
+
+    async def _stay_at_the_endpoint(self) -> None:
+        while True:
+            await self._use(self._endpoint)
+            await asyncio.sleep(ENDPOINT_POLL)
 
     def _mandate(self) -> Mandate:
         if not self.spec.fails_over:
@@ -70,7 +96,8 @@ class EndpointMembership(C10dMembership):
     async def _use_stand_in(self, candidate: Node, is_back: asyncio.Task[None]) -> None:
         before = self._newest_view
         assert before is not None and self._standby is not None
-        if candidate.id == self.node.id:
+        self._is_standing_in = candidate.id == self.node.id
+        if self._is_standing_in:
             self._start_hosting(self._standby.dup(), self._mandate(), [member.node.id for member in before.members])
         using = start_task("c10d", self._use(Endpoint(candidate.host, candidate.store_port)))
         try:
@@ -81,6 +108,7 @@ class EndpointMembership(C10dMembership):
                 self._listener(Outage(f"cannot reach the store at {self._endpoint}, and {await using}"))
         finally:
             using.cancel()
+        self._is_standing_in = False
         await self._stop_hosting()
 
     async def _await_the_endpoint(self) -> None:

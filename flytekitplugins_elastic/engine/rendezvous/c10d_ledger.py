@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ...checkpoint.format.location import BlobLocation
 from ...config import Endpoint
 from ...log import logger
-from ...threads import in_thread, start_task
+from ...threads import in_thread, start_task, within
 from ..protocol import election
 from ..protocol.election import Candidate, Contact, Contacted, Entry, Follow, Lead, Newest, Read, ReadFailed
 from ..protocol.leader import inheritance
@@ -112,7 +112,7 @@ class LedgerMembership(C10dMembership):
 
     async def _read(self, request: Read) -> None:
         try:
-            entry = await asyncio.wait_for(in_thread("ledger", self._ledger.read, request), self.timeouts.read)
+            entry = await within(self.timeouts.read, in_thread("ledger", self._ledger.read, request))
             if not self._has_address:  # Before this node can enter itself.
                 self.node = replace(self.node, host=await in_thread("resolve", self._find_own_address, entry))
                 self._has_address = True

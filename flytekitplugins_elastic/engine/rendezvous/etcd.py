@@ -81,6 +81,7 @@ class EtcdMembership(Membership):
 
     async def leave(self) -> None:
         await super().leave()
+        await self._await_latecomers()
         if self._leadership and self._job_is_over:
             await self._leadership.outlast_the_others()
         self._leaving.set()
@@ -89,6 +90,9 @@ class EtcdMembership(Membership):
         self._heartbeats.close()  # First, since it is asked when the keys go.
         self._inbox.put(None)
         await is_set_within(self._has_left, self.timeouts.close)
+
+    def _leading(self) -> Leadership | None:
+        return self._leadership
 
     def _send(self) -> None:
         self._is_posted = False

@@ -44,6 +44,9 @@ class Leadership:
         self._events: list[LeaderEvent] = []
         self._watches: dict[str, asyncio.Task[None]] = {}
         self._alarm, self._alone, self._is_closed = Alarm(self._step), asyncio.Event(), False
+        self.uninformed = set(range(spec.nodes.max)) - {spec.number}
+        """The numbers of the nodes that have yet to hear of the job's end."""
+        self.all_are_informed = asyncio.Event()
         self.tell(Elected(tuple(reports)))
         if mandate.replaces and mandate.replaces.id != node_id:
             logger.info("this node takes the store over from %s", mandate.replaces.name)
@@ -57,6 +60,10 @@ class Leadership:
         if not self._events:
             asyncio.get_running_loop().call_soon(self._step)
         self._events.append(event)
+        if isinstance(event, Report) and event.status.informed:
+            self.uninformed -= set(event.status.informed)
+            if not self.uninformed:
+                self.all_are_informed.set()
 
     async def outlast_the_others(self) -> None:
         """They have yet to read the last view."""

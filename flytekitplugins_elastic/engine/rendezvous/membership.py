@@ -7,11 +7,17 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 
+from msgspec.structs import replace
+
+from ...config import LONGEST_WAIT
+from ...log import logger
 from ...sockets import LOOPBACK
 from ...threads import is_set_within, loop_caller
 from ..protocol.leader_io import Confirm, Publish, Resign
 from ..protocol.messages import JobCounters, Node, NodeStatus, Outage, Phase, Report, Stage, View
+from ..protocol.texts import list_names
 from ..spec import JoinSpec
 from .leadership import Leadership, Mandate
 from .prober import Prober
@@ -37,6 +43,8 @@ class Membership(ABC):
         self._adrift_since: float | None = time.monotonic()
         self._prober = Prober(self.node.id, self.timeouts, self._send)
         self._is_dropped = asyncio.Event()
+        self.is_hurried = asyncio.Event()
+        """A signal has come, so it waits for no latecomer."""
 
     def post(self, status: NodeStatus, counters: JobCounters) -> None:
         """The newest is delivered whenever the store can be reached."""
@@ -67,6 +75,25 @@ class Membership(ABC):
         """Tells the others if it can, and frees everything."""
         self._prober.close()
 
+    async def _await_latecomers(self) -> None:
+        view, leadership = self._newest_view, self._leading()
+        if not (self.spec.awaits_every_number and leadership and self._job_is_over and view and not view.cause):
+            return
+        waits = [asyncio.ensure_future(each) for each in (self._tell_everyone(leadership), self.is_hurried.wait())]
+        wait = partial(asyncio.wait, waits, return_when=asyncio.FIRST_COMPLETED)
+        if not (await wait(timeout=self.timeouts.close))[0]:
+            names = list_names(map(str, sorted(leadership.uninformed)))
+            logger.info("the job has finished: waiting up to join_timeout to tell node rank %s so", names)
+            await wait(timeout=min(self.timeouts.join, LONGEST_WAIT))
+        for each in waits:
+            each.cancel()
+
+    async def _tell_everyone(self, leadership: Leadership) -> None:
+        await leadership.all_are_informed.wait()
+
+    def _leading(self) -> Leadership | None:
+        return None
+
     @abstractmethod
     def _send(self) -> None: ...
 
@@ -84,11 +111,14 @@ class Membership(ABC):
 
     def _deliver(self, view: View) -> None:
         status, counters = self._posted
+        is_news = self.spec.awaits_every_number and view.phase is Phase.CLOSED and not self._job_is_over
         self._posted = status, counters.after(view)  # A store that is wiped is restored from these.
         self._newest_view = view
         self._adrift_since = None if view.phase is Phase.RUNNING else self._adrift_since or time.monotonic()
         (self._is_dropped.set if self.node.id in view.dropped else self._is_dropped.clear)()
         self._prober.saw(view)
+        if is_news and self.node.number is not None:
+            self.post(replace(status, informed=(*status.informed, self.node.number)), self._posted[1])
         self._listener(view)
 
 

@@ -21,7 +21,7 @@ from torch.distributed.elastic.rendezvous import (
 
 from ...config import Endpoint, NodeRange
 from ...sockets import EVERY_ADDRESS, LOOPBACK, free_port
-from ...threads import in_thread, start_task
+from ...threads import in_thread, start_task, within
 from ..protocol.messages import NodeStatus, Outage, Phase, Probe, Stage, View
 from ..spec import JoinSpec
 from .c10d_endpoint import EndpointMembership
@@ -60,7 +60,7 @@ class TorchAdapter(Membership):
             await self._group.leave()
         if self._handler and self._job_is_over:
             with contextlib.suppress(Exception):  # Another node may have taken the handler's store with it.
-                await asyncio.wait_for(in_thread("handler", self._handler.shutdown), self.timeouts.close)
+                await within(self.timeouts.close, in_thread("handler", self._handler.shutdown))
 
     def _send(self) -> None:
         status, counters = self._posted
@@ -97,7 +97,7 @@ class TorchAdapter(Membership):
             self._group = EndpointMembership(spec, self._on_update, self.node.id)
             self._send()
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._until(lambda: bool(self._view.round_id)), GROUP_TIMEOUT)
+                await within(GROUP_TIMEOUT, self._until(lambda: bool(self._view.round_id)))
                 await self._follow_round(spec)
             self._group_is_over, group, self._group = True, self._group, None
             await asyncio.shield(group.leave(with_the_others=True))

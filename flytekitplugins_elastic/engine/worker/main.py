@@ -20,7 +20,7 @@ import msgspec
 
 from ... import progress
 from ...system import read_all
-from . import cold_start, failures, interpreter, torch_workarounds, transport, user_modules
+from . import cold_start, collectives, failures, interpreter, torch_workarounds, transport, user_modules
 from .imports import hook, loader
 from .imports.footprint import Footprint
 from .imports.recorder import Recorder
@@ -63,10 +63,13 @@ def run(
     try:
         _adopt(surroundings, descriptors)
         _reseed(keep_chosen_seed=forked_from_caller)
-        progress.report_to(progress.ProgressCounter(descriptors.progress), lambda: tell(WorkerEvent("progress")))
+        counter = progress.ProgressCounter(descriptors.progress)
+        progress.report_to(counter, lambda: tell(WorkerEvent("progress")))
         if surroundings.is_epilogue:
             transport.load_epilogue(descriptors.work)()
         else:
+            if surroundings.rank >= 0 and surroundings.env["WORLD_SIZE"] != "1":
+                collectives.watch(counter, lambda found: tell(WorkerEvent("collectives", collectives=found)))
             _work(surroundings, descriptors, forked_from_caller)
     except BaseException as error:
         if os.getpid() != pid:  # The user's own fork has unwound to here.
@@ -108,6 +111,7 @@ def _wait_for_the_gpus() -> None:
     for device in range(torch.cuda.device_count()):
         if torch.cuda.memory_reserved(device):  # On any other, it would make a context.
             torch.cuda.synchronize(device)
+    progress.collect_gpu_values()
 
 
 def _watch_imports(surroundings: Surroundings, descriptors: Descriptors) -> None:

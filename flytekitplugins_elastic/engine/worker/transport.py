@@ -158,7 +158,8 @@ def _save(value: object, file: BinaryIO, pickler: Any) -> None:
 def _load(file: BinaryIO) -> Any:
     import torch
 
-    return torch.load(file, pickle_module=pickle, weights_only=False)
+    # Or every rank, and the agent, would make a context on the GPU that a tensor came from.
+    return torch.load(file, map_location="cpu", pickle_module=pickle, weights_only=False)
 
 
 def _by_name(obj: Any, main: MainScript | None) -> tuple[str, str | None, str] | None:
@@ -177,8 +178,9 @@ def _by_name(obj: Any, main: MainScript | None) -> tuple[str, str | None, str] |
         found = getattr(found, part, None)
     if found is obj:
         return None if path and path.startswith(_INSTALLED) else (obj.__module__, path, name)
-    if getattr(found, "task_function", None) is obj:  # A task takes the name of its function.
-        return obj.__module__, path, f"{name}.task_function"
+    for attribute, value in getattr(found, "__dict__", {}).items():  # A task takes the name of its function.
+        if value is obj:
+            return obj.__module__, path, f"{name}.{attribute}"
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from ..protocol.messages import Failure
+from ..protocol.messages import Collective, Failure
 from .imports.footprint import Footprint
 
 
@@ -58,7 +58,17 @@ class Surroundings(Struct, frozen=True):
 
 class WorkerEvent(Struct, frozen=True, omit_defaults=True):
     kind: Literal[
-        "supervisor", "pid", "scratch", "imported", "mismatch", "progress", "returned", "finished", "failed", "exit"
+        "supervisor",
+        "pid",
+        "scratch",
+        "imported",
+        "mismatch",
+        "progress",
+        "collectives",
+        "returned",
+        "finished",
+        "failed",
+        "exit",
     ]
     number: int = 0
     """A pid, or an exit status."""
@@ -72,3 +82,4 @@ class WorkerEvent(Struct, frozen=True, omit_defaults=True):
     library: str = ""
     """It read `variable` when it was imported ahead, and the program has given that another value."""
     starts_over: bool = False
+    collectives: tuple[Collective, ...] = ()

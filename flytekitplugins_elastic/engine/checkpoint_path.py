@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any
 
 from ..config import Elastic
-from ..engine.worker.failures import SetupError
+from .worker.failures import SetupError
 
 _FIELD = re.compile(r"\{([^{}]*)\}")
 

@@ -5,48 +5,76 @@ from __future__ import annotations
 import hashlib
 import os
 import shlex
+import shutil
 import socket
 import sys
+import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from flytekit.core.context_manager import ExecutionState, FlyteContext
-
-from ..checkpoint.format.location import BlobLocation, UploadPolicy
+from ..checkpoint.format.location import BlobLocation, Claimant, UploadPolicy
 from ..cluster.operator import OperatorEnvironment
 from ..config import BUILT_IN_BACKENDS, LONGEST_WAIT, Elastic, NodeRange, check_rdzv_configs, parse_count, parse_nproc
-from ..engine import JoinSpec, Spec, Work
-from ..engine.agent.environment import count_gpus, count_workers, node_environment
-from ..engine.agent.local_etcd import find_etcd
-from ..engine.worker.failures import SetupError
 from ..log import logger
 from ..sockets import LOOPBACK, free_port
-from .call import Call
-from .context import share_downloads
-from .storage import blob_location, lasting_location, ledger_location
+from .agent.environment import count_gpus, count_workers, node_environment
+from .agent.local_etcd import find_etcd
+from .output import Output
+from .spec import JoinSpec, Spec
+from .worker.failures import SetupError
 
 LOCAL_NODES = "FLYTE_ELASTIC_LOCAL_NODES"
 SEPARATE_FOLDERS = "FLYTE_ELASTIC_SEPARATE_FOLDERS"
+SHARED_FOLDER = "FLYTE_ELASTIC_SHARED_FOLDER"
 GRACE = "FLYTE_ELASTIC_GRACE_SECONDS"
 MAX_LOCAL_WORKERS = 64
-WORKER_LIBRARIES = (
-    "flytekitplugins_elastic.flyte1.script",
-    "flytekitplugins_elastic.flyte1.warm_up",
-    "flytekitplugins_elastic.checkpoint.client.session",
-)
+CONTAINER_SHARED_MEMORY = 64 << 20
 
 _calls_by_hand: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
-class TaskFacts:
+class Attempt:
+    """One attempt of a task on a cluster."""
+
+    execution: str
+    output_prefix: str
+
+    @property
+    def job_id(self) -> str:
+        """The execution's name is shared by its nodes and retries. The output prefix is not."""
+        return f"{self.execution}-{hashlib.sha256(self.output_prefix.encode()).hexdigest()[:16]}"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a front end knows of the work, and of where it runs."""
+
     name: str
     config: Elastic
+    libraries: Sequence[str]
+    filesystem: Callable[[str], Any]
+    attempt: Attempt | None = None
+    shared_prefix: str | None = None
+    """In a store that every node reaches."""
+    checkpoints: BlobLocation | None = None
+    """The front end's own place for them, which `checkpoint_path` overrules."""
     wants_gpus: bool = False
     is_program: bool = False
-    with_deck: bool = False
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """For workers, where the environment has no value of its own."""
+
+    def shared(self, name: str) -> BlobLocation | None:
+        return BlobLocation(self.filesystem, f"{self.shared_prefix.rstrip('/')}/{name}") if self.shared_prefix else None
+
+    def lasting(self, path: str | None, job_id: str) -> BlobLocation | None:
+        """A retry has another job id, and its checkpoint folders show which job it follows."""
+        own = self.checkpoints if self.attempt else None
+        claimant = Claimant(job_id, own.folder, own.previous) if own else Claimant(job_id)
+        return BlobLocation(self.filesystem, path, claimant=claimant) if path else None
 
 
 @dataclass(frozen=True)
@@ -57,41 +85,29 @@ class Placement:
     problem: str = ""
     """Why this node cannot run workers. Other nodes may be able to."""
 
-    def work(self, ctx: FlyteContext, prepare: Callable[[], Call]) -> Work:
-        call: Call | None = None
-
-        def prepare_if_fit() -> Call:
-            nonlocal call
-            if self.problem:
-                raise SetupError(self.problem)
-            return (call := prepare())
-
-        def locate() -> BlobLocation | None:
-            path = call and call.checkpoint_path
-            return lasting_location(ctx, path, self.spec.join.job_id, is_on_cluster(ctx)) if path else None
-
-        return Work(prepare_if_fit, share_downloads, locate, lambda: call and call.directories)
+    def check_fitness(self) -> None:
+        if self.problem:
+            raise SetupError(self.problem)
 
 
-def is_on_cluster(ctx: FlyteContext) -> bool:
-    return ctx.execution_state is not None and ctx.execution_state.mode is ExecutionState.Mode.TASK_EXECUTION
-
-
-def place(task: TaskFacts, ctx: FlyteContext) -> Placement:
-    config, nodes = task.config, NodeRange.parse(task.config.nnodes)
+def place(setting: Setting) -> Placement:
+    config, nodes = setting.config, NodeRange.parse(setting.config.nnodes)
     operator = OperatorEnvironment.read(os.environ, socket.gethostname()) if nodes.max > 1 else None
     if operator:
-        return _as_one_node(task, ctx, operator)
-    if nodes.max > 1 and is_on_cluster(ctx):
+        job_id = setting.attempt.job_id if setting.attempt else _job_id_by_hand(operator, setting.name)
+        return as_one_node(setting, operator, job_id)
+    if nodes.max > 1 and setting.attempt:
         raise SetupError(
             f"nnodes={config.nnodes!r}, but this pod has none of the operator's PET_* variables. Most likely Flyte's "
             "`pytorch` task plugin is not enabled, and it ran the task as one plain pod: `flyte-elastic doctor` checks."
         )
-    return _as_whole_job(task, ctx, nodes)
+    placement = as_whole_job(setting, _local_job_id(uuid.uuid4().hex[:8], setting.name))
+    if (join := placement.spec.join).nodes.max > 1 and join.backend != "static":
+        logger.info("to add a node, run: %s", _join_command(join))
+    return placement
 
 
-def join_command(join: JoinSpec) -> str:
-    """The line that adds a node to a local run."""
+def _join_command(join: JoinSpec) -> str:
     variables = {
         "PET_NNODES": str(join.nodes),
         "PET_RDZV_BACKEND": join.backend,
@@ -103,11 +119,7 @@ def join_command(join: JoinSpec) -> str:
     )
 
 
-def _shared_job_id(operator: OperatorEnvironment, task_name: str, ctx: FlyteContext) -> str:
-    if is_on_cluster(ctx) and ctx.user_space_params:
-        # The execution's name is shared by its nodes and retries. The output prefix is not.
-        digest = hashlib.sha256(str(ctx.user_space_params.output_metadata_prefix).encode()).hexdigest()[:16]
-        return f"{ctx.user_space_params.execution_id.name}-{digest}"
+def _job_id_by_hand(operator: OperatorEnvironment, task_name: str) -> str:
     job_id = _local_job_id(operator.rdzv_id or "none", task_name)
     _calls_by_hand[job_id] += 1
     return job_id if _calls_by_hand[job_id] == 1 else f"{job_id}-{_calls_by_hand[job_id]}"
@@ -117,8 +129,8 @@ def _local_job_id(rdzv_id: str, task_name: str) -> str:
     return f"{rdzv_id}/{task_name.rpartition('.')[2]}"
 
 
-def _as_one_node(task: TaskFacts, ctx: FlyteContext, operator: OperatorEnvironment) -> Placement:
-    config = task.config
+def as_one_node(setting: Setting, operator: OperatorEnvironment, job_id: str) -> Placement:
+    config = setting.config
     backend = operator.backend or config.rdzv_backend
     nodes = operator.nodes or NodeRange.parse(config.nnodes)
     configs = {**config.rdzv_configs, **operator.rdzv_configs}
@@ -131,7 +143,7 @@ def _as_one_node(task: TaskFacts, ctx: FlyteContext, operator: OperatorEnvironme
     hosts_store = number == 0 if backend == "static" or operator.pod_name else None
     if "is_host" in configs:
         hosts_store = str(configs["is_host"]).lower() in ("1", "true", "t", "yes", "y")
-    job_id = _shared_job_id(operator, task.name, ctx)
+    ledger = replace(setting, shared_prefix=os.environ.get(SHARED_FOLDER) or setting.shared_prefix)
     join = JoinSpec(
         job_id=job_id,
         nodes=nodes,
@@ -142,7 +154,7 @@ def _as_one_node(task: TaskFacts, ctx: FlyteContext, operator: OperatorEnvironme
         max_restarts=int(config.max_restarts) if operator.max_restarts is None else operator.max_restarts,
         hosts_store=hosts_store,
         fails_over=backend == "c10d",
-        ledger=ledger_location(ctx, job_id, on_cluster=is_on_cluster(ctx)),
+        ledger=ledger.shared(f"{job_id}.hosts"),
         local_addr=operator.local_addr,
     ).configured(configs, os.environ)
     nproc = parse_nproc(config.nproc_per_node)
@@ -152,8 +164,8 @@ def _as_one_node(task: TaskFacts, ctx: FlyteContext, operator: OperatorEnvironme
         workers, problem = count_workers(nproc), ""
     except SetupError as error:
         workers, problem = 1, str(error)
-    spec = _spec(task, ctx, join, workers, node_environment(workers))
-    if operator.pod_name and is_on_cluster(ctx):
+    spec = _spec(setting, join, workers, node_environment(workers, setting.variables))
+    if operator.pod_name and setting.attempt:
         spec = replace(spec, life_record=f"/dev/shm/flyte-elastic-{job_id}-{operator.pod_number}")
     return Placement(spec, is_local=False, problem=problem)
 
@@ -182,13 +194,14 @@ def _endpoint(config: Elastic, operator: OperatorEnvironment, backend: str) -> s
     return endpoint
 
 
-def _as_whole_job(task: TaskFacts, ctx: FlyteContext, nodes: NodeRange) -> Placement:
-    config, count = task.config, nodes.min
+def as_whole_job(setting: Setting, job_id: str) -> Placement:
+    config = setting.config
+    count = (nodes := NodeRange.parse(config.nnodes)).min
     if nodes.max > 1 and os.environ.get(LOCAL_NODES):
         count = parse_count(LOCAL_NODES, os.environ[LOCAL_NODES], least=1)
     nproc = parse_nproc(config.nproc_per_node)
     workers = count_workers(nproc) if isinstance(nproc, int) else max(1, count_workers(nproc) // count)
-    gpus = _share_gpus(count, workers, task.wants_gpus or nproc in ("gpu", "auto"))
+    gpus = _share_gpus(count, workers, setting.wants_gpus or nproc in ("gpu", "auto"))
     if count > 1 and count * workers > MAX_LOCAL_WORKERS:
         raise SetupError(_too_many(count, workers, f"the limit is {MAX_LOCAL_WORKERS}"))
     backend = config.rdzv_backend
@@ -200,7 +213,7 @@ def _as_whole_job(task: TaskFacts, ctx: FlyteContext, nodes: NodeRange) -> Place
         backend = "c10d"
     address = f"{'http://' * (backend == 'etcd-v3')}{LOOPBACK}:{free_port()}"
     join = JoinSpec(
-        job_id=_local_job_id(uuid.uuid4().hex[:8], task.name),
+        job_id=job_id,
         nodes=NodeRange(count, count)
         if backend == "static"
         else NodeRange(min(nodes.min, count), max(nodes.max, count)),
@@ -214,9 +227,9 @@ def _as_whole_job(task: TaskFacts, ctx: FlyteContext, nodes: NodeRange) -> Place
         hosts_store=True,
         local_addr=LOOPBACK,
     ).configured({k: v for k, v in config.rdzv_configs.items() if k not in ("is_host", "rank")}, os.environ)
-    env = node_environment(count * workers)
+    env = node_environment(count * workers, setting.variables)
     if nodes.max == 1:
-        return Placement(_spec(task, ctx, join, workers, env))
+        return Placement(_spec(setting, join, workers, env))
     are_separate = bool(parse_count(SEPARATE_FOLDERS, os.environ.get(SEPARATE_FOLDERS) or 0))
     hint = f" They share a working directory, which pods do not: {SEPARATE_FOLDERS}=1 gives each its own."
     logger.warning(
@@ -228,9 +241,9 @@ def _as_whole_job(task: TaskFacts, ctx: FlyteContext, nodes: NodeRange) -> Place
     joins = [
         replace(join, name=f"node-{i}", number=i, hosts_store=i == 0, takes_rank_zero=i == 0) for i in range(count)
     ]
-    specs = [_spec(task, ctx, each, workers, env | own) for each, own in zip(joins, gpus, strict=True)]
+    specs = [_spec(setting, each, workers, env | own) for each, own in zip(joins, gpus, strict=True)]
     if are_separate:
-        specs[1:] = [replace(spec, own_folder=ctx.file_access.get_random_local_path()) for spec in specs[1:]]
+        specs[1:] = [replace(spec, own_folder=_temporary_path("node")) for spec in specs[1:]]
     return Placement(replace(specs[0], simulated=specs[1:], starts_etcd=backend == "etcd-v3"))
 
 
@@ -250,19 +263,43 @@ def _too_many(nodes: int, workers: int, why: str) -> str:
     return f"Cannot simulate {nodes} nodes of {workers} workers here: {why}. Set {LOCAL_NODES} to a smaller count."
 
 
-def _spec(task: TaskFacts, ctx: FlyteContext, join: JoinSpec, workers: int, env: dict[str, str]) -> Spec:
-    config, grace = task.config, os.environ.get(GRACE)
+def _spec(setting: Setting, join: JoinSpec, workers: int, env: dict[str, str]) -> Spec:
+    config, grace = setting.config, os.environ.get(GRACE)
+    if setting.attempt and config.increase_shared_mem:
+        _mind_shared_memory()
     return Spec(
         join=replace(join, grace=min(parse_count(GRACE, grace), LONGEST_WAIT)) if grace else join,
         nproc=workers,
         env=env,
         start_method=config.start_method,
-        libraries=WORKER_LIBRARIES,
+        libraries=setting.libraries,
         preload=config.preload,
         hang_timeout=None if config.hang_timeout is None else float(config.hang_timeout),
-        log_ranks=config.log_ranks,
-        is_program=task.is_program,
-        blob=None if config.checkpoint_path else blob_location(ctx),
+        output=_output(setting, join),
+        is_program=setting.is_program,
+        blob=None if config.checkpoint_path else setting.checkpoints,
         keeps_last_step=config.checkpoint_path is not None,
         uploads=UploadPolicy.parse(os.environ),
     )
+
+
+def _output(setting: Setting, join: JoinSpec) -> Output:
+    """The operator deletes a job's pods as it ends, and their logs with them, so those are always stored."""
+    config = setting.config
+    store = setting.shared(f"{join.job_id}.logs") if setting.attempt else None
+    if config.log_dir is not None:
+        folder = os.path.join(os.path.abspath(os.path.expanduser(config.log_dir)), join.job_id.replace("/", "-"))
+        return Output(config.log_ranks, folder, store)
+    if store and join.nodes.max > 1:
+        return Output(config.log_ranks, _temporary_path("logs"), store, is_temporary=True)
+    return Output(config.log_ranks)
+
+
+def _temporary_path(kind: str) -> str:
+    return os.path.join(tempfile.gettempdir(), f"flyte-elastic-{kind}-{uuid.uuid4().hex}")
+
+
+def _mind_shared_memory() -> None:
+    """A task that names a PodTemplate gets none from us, since Flyte fails it if that template has one."""
+    if shutil.disk_usage("/dev/shm").total <= CONTAINER_SHARED_MEMORY:
+        logger.warning("/dev/shm has only 64 MiB, which DataLoader workers soon fill: mount more in the PodTemplate")

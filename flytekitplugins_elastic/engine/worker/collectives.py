@@ -1,0 +1,67 @@
+"""Watches this worker's collectives through torch's flight recorder, whose private names are used only here.
+
+A stack cannot tell whether a rank waits for its peers, since NCCL's calls only enqueue. The recorder can.
+"""
+
+from __future__ import annotations
+
+import _thread
+import json
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...progress import Cell, ProgressCounter
+from ..protocol.blame import DEFAULT_GROUP
+from ..protocol.messages import Collective
+from ..protocol.texts import MAX_NAME, shorten
+
+LOOK_INTERVAL = 0.04
+MAX_GROUPS = 8
+
+
+def watch(counter: ProgressCounter, answer: Callable[[tuple[Collective, ...]], None]) -> None:
+    """On a thread that `threading` does not list, so that the program finds only its own."""
+    _thread.start_new_thread(_watch, (counter.cells, answer))
+
+
+def newest_collectives() -> tuple[Collective, ...]:
+    """Of each process group, with the unfinished ones first."""
+    newest: dict[str, Collective] = {}
+    for entry in (entry for dump in _dumps(with_entries=True) for entry in dump.get("entries", ())):
+        if entry["is_p2p"]:
+            continue
+        (group, description), number = entry["process_group"], entry["collective_seq_id"]
+        group = DEFAULT_GROUP if description == "default_pg" else f"group {shorten(group, MAX_NAME)}"
+        known = replace(newest.get(group, Collective(group, 0)), entered=number)
+        if not (known.waits_in or entry["retired"] or entry["state"] == "completed"):
+            known = replace(known, waits_in=number, name=shorten(entry["profiling_name"].rpartition(":")[2], MAX_NAME))
+        newest[group] = known
+    return tuple(sorted(newest.values(), key=lambda each: not each.waits_in)[:MAX_GROUPS])
+
+
+def _watch(cells: Any, answer: Callable[[tuple[Collective, ...]], None]) -> None:
+    chance = random.Random()
+    while True:
+        time.sleep(LOOK_INTERVAL * chance.uniform(0.5, 1.5))  # Or it could fall into step with the training.
+        groups = [group for dump in _dumps(with_entries=False) for group in dump.get("pg_status", {}).values()]
+        counts = [(int(g["last_enqueued_collective"]), int(g["last_completed_collective"])) for g in groups]
+        if counts:
+            cells[Cell.COLLECTIVES] = sum(entered for entered, _ in counts)
+            cells[Cell.WAITS] += any(entered > completed for entered, completed in counts)
+            cells[Cell.LOOKS] += 1
+        if cells[Cell.IS_ASKED]:
+            cells[Cell.IS_ASKED] = 0
+            answer(newest_collectives())
+
+
+def _dumps(with_entries: bool) -> Iterator[dict[str, Any]]:
+    """NCCL has a recorder of its own, in the builds of torch that have NCCL."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        if dump := getattr(c10d, name, None):
+            yield json.loads(dump(with_entries, False))
