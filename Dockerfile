@@ -9,6 +9,9 @@ FROM ${BASE}
 # No CUDA base is needed: torch's CUDA build brings its libraries, and the node brings the driver.
 ARG TORCH=cpu
 ARG TORCH_VERSION=2.13.0
+# For TORCH=cuda. 13.0 needs driver 580 on the nodes, and 12.6 runs on older ones.
+ARG CUDA_VERSION=13.0
+ARG TORCH_CUDA_INDEX=https://download.pytorch.org/whl
 ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
 # For a mirror or a folder of wheels. pip reads these while the image is built, and they do not stay in it.
 ARG PIP_INDEX_URL
@@ -20,12 +23,19 @@ ARG PIP_DISABLE_PIP_VERSION_CHECK=1
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
 
 RUN case "$TORCH" in \
-      cpu) build=+cpu ;; \
-      cuda) build= TORCH_CPU_INDEX= ;; \
+      cpu) build=cpu index="$TORCH_CPU_INDEX" ;; \
+      cuda) build="cu$(echo "$CUDA_VERSION" | tr -d .)"; index="${TORCH_CUDA_INDEX:+$TORCH_CUDA_INDEX/$build}" ;; \
       *) echo "TORCH=$TORCH is not valid: use cpu or cuda." >&2; exit 1 ;; \
     esac \
     && python3 -m venv /opt/venv \
-    && pip install ${TORCH_CPU_INDEX:+--index-url "$TORCH_CPU_INDEX"} "torch==$TORCH_VERSION$build"
+    && pip install ${index:+--index-url "$index"} "torch==$TORCH_VERSION+$build"
+
+# NCCL loads these at run time. Without them it falls back from InfiniBand and RoCE to TCP.
+RUN if [ "$TORCH" = cuda ]; then \
+      apt-get update \
+      && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers librdmacm1 \
+      && rm -r /var/lib/apt/lists/*; \
+    fi
 
 # The dependencies, from setup.py alone, so that a change to the source does not install them again.
 ARG EXTRAS=examples

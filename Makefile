@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 # Modules are compiled when first used: most never are, and pip would spend minutes on them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos simulate examples frameworks image-test tools
+.PHONY: demo test lint bench chaos simulate examples frameworks flyte2 cluster-test gpu-test image-test tools
 
 demo: $(VENV)/.demo
 	python examples/workflow.py
@@ -35,6 +35,18 @@ examples: $(VENV)/.dev
 frameworks: $(VENV)/.dev
 	ALL_FRAMEWORKS=1 pytest tests/frameworks $(ARGS)
 
+flyte2: $(VENV)/.dev tools
+	ALL_ON_FLYTE2=1 pytest -n 2 tests/engine/test_faults.py $(ARGS)
+
+# It has no default cluster, so a KUBECONFIG from the environment does not count.
+cluster-test: $(VENV)/.demo
+	$(if $(and $(filter command line,$(origin KUBECONFIG)),$(FLYTE_CONFIG),$(IMAGE)),,\
+		$(error Name the cluster: make cluster-test KUBECONFIG=FILE FLYTE_CONFIG=FILE IMAGE=NAME))
+	python -m acceptance.cluster --kubeconfig "$$KUBECONFIG" --flyte-config "$$FLYTE_CONFIG" --image "$$IMAGE" $(ARGS)
+
+gpu-test: $(VENV)/.gpu
+	python -m acceptance.gpu $(ARGS)
+
 image-test: $(VENV)/.dev
 	tests/image/run
 
@@ -49,6 +61,10 @@ $(BIN)/python:
 
 $(VENV)/.demo: setup.py | $(BIN)/python
 	$(BIN)/pip install -q $$(grep '^torch==' requirements-dev.txt) -e '.[examples]'
+	touch $@
+
+$(VENV)/.gpu: setup.py | $(BIN)/python
+	$(BIN)/pip install -q $$(grep '^torch==' requirements-dev.txt) transformers accelerate -e .
 	touch $@
 
 # The import compiles the largest libraries once, so that no test or benchmark pays for it.
