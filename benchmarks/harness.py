@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 
 WORKLOAD = str(Path(__file__).with_name("workload.py"))
+COMMANDS = {"torchrun": ["torchrun"], "run": ["flyte-elastic", "run"]}
 FOREVER = 10**9
 Event = dict[str, Any]
 
@@ -46,12 +47,13 @@ class Job(contextlib.ExitStack):
     def start(self, **env: str) -> psutil.Popen:
         env = {**os.environ, **env, "BENCH": json.dumps(self.settings)}
         command = [sys.executable, self.settings.get("workload", WORKLOAD)]
-        if self.settings["launcher"] != "ours":
+        if self.settings["launcher"] in ("incumbent", "torchrun"):
             env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Their restarts work only with this.
-        if self.settings["launcher"] == "torchrun":
+        if launcher := COMMANDS.get(self.settings["launcher"]):
             options = [f"--{name}={value}" for name, value in self.settings["config"].items()]
             meeting = "--rdzv-backend=c10d" if "PET_RDZV_ENDPOINT" in env else "--standalone"
-            command[1:1] = ["-m", "torch.distributed.run", meeting, "--local-addr=127.0.0.1", *options]
+            program = str(Path(sys.executable).with_name(launcher[0]))
+            command[1:1] = [program, *launcher[1:], meeting, "--local-addr=127.0.0.1", *options]
         agent = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log)
         self.callback(kill_tree, agent)
         return agent

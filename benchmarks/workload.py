@@ -64,7 +64,7 @@ def load() -> dict | None:
     return torch.load(path) if os.path.exists(path) else None
 
 
-if SETTINGS["launcher"] == "torchrun":
+if SETTINGS["launcher"] in ("torchrun", "run"):
     train(SETTINGS["calls"][0])
     sys.exit()
 

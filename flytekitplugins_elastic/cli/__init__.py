@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..cluster.errors import ClusterError, ForbiddenError, NotFoundError, UnreachableError
-from . import checkpoint, display, doctor, render, scale, status
+from . import checkpoint, display, doctor, render, run, scale, status
 from .options import kubectl_options
 
 EXIT_CODES = {UnreachableError: 3, ForbiddenError: 4, NotFoundError: 5}
@@ -26,10 +26,10 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[render.render, doctor.doctor, status.status, scale.scale, checkpoint.checkpoint],
+    commands=[run.run, render.render, doctor.doctor, status.status, scale.scale, checkpoint.checkpoint],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="flytekitplugins-elastic")
 @kubectl_options
 def main() -> None:
-    """Previews, watches and resizes the Kubernetes jobs of Elastic tasks, and reads their checkpoints."""
+    """Runs elastic jobs, reads their checkpoints, and previews, watches and resizes them on Kubernetes."""

@@ -4,12 +4,15 @@ import re
 from contextlib import ExitStack
 
 import pytest
+import yaml
 from kube import ROOT, Kube, add_job, error_of, replicas
 from servers import Server, answers, require, unused_port, wait_for
 
+from flytekitplugins_elastic.launcher.main import JOB_FAILED, WRONG_USAGE
+
 JOBS = "pytorchjobs.kubeflow.org"
 VERBS = ("get", "list", "watch", "create", "update", "patch", "delete", "deletecollection")
-RESOURCES = (JOBS, f"{JOBS}/scale", f"{JOBS}/status", "tfjobs.kubeflow.org", "pods", "pods/exec", "secrets")
+RESOURCES = (JOBS, f"{JOBS}/scale", f"{JOBS}/status", "tfjobs.kubeflow.org", "pods", "events", "pods/exec", "secrets")
 ETCD = "/apis/apps/v1/namespaces/flyte-elastic/statefulsets/etcd"
 
 
@@ -48,8 +51,8 @@ def test_peoples_roles_are_just_enough_for_their_commands(kube):
         wait_for(lambda user=user: kube.may(user, "list", JOBS, "team"), "RBAC")
         assert "run-n0-0" in kube.cli("status", "run", "-n", "team", "--context", user).stdout
         assert rights(kube, user, "default") == set()
-    assert rights(kube, "viewer", "team") == {("list", JOBS), ("list", "pods")}
-    assert rights(kube, "scaler", "team") == {("list", JOBS), ("list", "pods"), ("patch", f"{JOBS}/scale")}
+    assert rights(kube, "viewer", "team") == {("list", JOBS), ("list", "pods"), ("list", "events")}
+    assert rights(kube, "scaler", "team") == rights(kube, "viewer", "team") | {("patch", f"{JOBS}/scale")}
     scale = ("scale", "run", "--nodes", 3, "-n", "team", "--context")
     assert "plugin/rbac" in error_of(kube.cli(*scale, "viewer"), 4)
     assert kube.cli(*scale, "scaler").exit_code == 0
@@ -105,3 +108,14 @@ def test_etcds_flags_form_a_cluster_of_three(kube, tmp_path):
         members[2].kill()
         members[1].wait_until(lambda: not answers(probes[1]))
         assert "unhealthy" in kube.cli("doctor", "--etcd", probes[1].removesuffix("/health")).stdout
+
+
+def test_the_trainer_2_runtime_makes_a_valid_job_that_heeds_our_exit_codes(kube):
+    """Its own CRD is not at hand, so this sends the Job that JobSet would make of it."""
+    runtime = yaml.safe_load((ROOT / "plugin/trainer-2/runtime.yaml").read_text())
+    (replicated,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
+    spec = replicated["template"]["spec"] | {"completionMode": "Indexed", "completions": 2, "parallelism": 2}
+    path = "/apis/batch/v1/namespaces/team/jobs?dryRun=All&fieldValidation=Strict"
+    job = kube.request("POST", path, {"metadata": {"name": "job"}, "spec": spec})
+    (rule,) = (each for each in job["spec"]["podFailurePolicy"]["rules"] if each["action"] == "FailJob")
+    assert rule["onExitCodes"]["values"] == [WRONG_USAGE, JOB_FAILED]

@@ -1,0 +1,127 @@
+"""Turns the flags into a spec and into work."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import socket
+import sys
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from ..checkpoint.format.location import any_filesystem
+from ..cluster.operator import OperatorEnvironment
+from ..config import LONGEST_WAIT, Elastic, NodeRange, parse_count
+from ..engine import Spec, Work
+from ..engine.agent.local_etcd import find_etcd
+from ..engine.placement import SHARED_FOLDER, Placement, Setting, as_one_node, as_whole_job
+from ..engine.worker.programs import Program
+from ..log import logger
+from ..sockets import LOOPBACK, free_port
+from .output import TorchrunOutput
+
+WORKER_LIBRARIES = (
+    "flytekitplugins_elastic.engine.worker.programs",
+    "flytekitplugins_elastic.checkpoint.client.session",
+)
+
+
+def job_of(flags: argparse.Namespace, words: Sequence[str]) -> tuple[Spec, Work]:
+    """Raises a `ValueError` or a `SetupError` that names what is wrong."""
+    nodes, program = _nodes(flags), _program(flags).confirmed()
+    config = Elastic(
+        nproc_per_node=flags.nproc_per_node,
+        start_method=flags.start_method,
+        monitor_interval=flags.monitor_interval,
+        max_restarts=flags.max_restarts,
+        hang_timeout=flags.hang_timeout,
+        preload=tuple(filter(None, flags.preload.split(","))),
+        checkpoint_path=flags.checkpoint_path or None,
+    )
+    if (program.form, config.start_method) == ("executable", "warm"):  # It would import torch for nothing.
+        config = replace(config, start_method="forkserver")
+    setting = Setting(flags.script, config, WORKER_LIBRARIES, any_filesystem, is_program=True)
+    placement = _place(flags, words, setting, nodes)
+    placement.check_fitness()
+    spec, join = placement.spec, placement.spec.join
+    if flags.shutdown_timeout:
+        join = replace(join, grace=min(parse_count("--shutdown-timeout", flags.shutdown_timeout), LONGEST_WAIT))
+    # Two jobs that have no name must not pass for one in a checkpoint_path.
+    claimant = join.job_id if flags.rdzv_id or not join.endpoint else f"{join.job_id}@{join.endpoint}"
+    path = flags.checkpoint_path
+    blob = setting.lasting(path and (path.rstrip("/") if "://" in path else os.path.abspath(path)), claimant)
+    spec = replace(spec, join=join, blob=blob, role=flags.role, output=TorchrunOutput.parse(flags, join.job_id))
+    arguments = [*(["--local-rank=${local_rank}"] if flags.pass_local_rank else []), *flags.arguments]
+    return spec, Work(lambda: partial(program.run_with_macros, arguments))
+
+
+def _nodes(flags: argparse.Namespace) -> NodeRange:
+    nodes = NodeRange.parse(flags.nnodes, "--nnodes")
+    if flags.min_nodes:
+        nodes = NodeRange.parse(
+            f"{parse_count('--min-nodes', flags.min_nodes, least=1)}:{nodes.max}", "--min-nodes:--nnodes"
+        )
+    if flags.standalone and nodes.min > 1:
+        raise ValueError(f"--standalone runs one node, so --nnodes cannot be {flags.nnodes}.")
+    return NodeRange(1, 1) if flags.standalone and not flags.with_etcd else nodes
+
+
+def _program(flags: argparse.Namespace) -> Program:
+    if flags.no_python and not flags.run_path:
+        return Program("executable", flags.script)
+    is_module = flags.module and not flags.run_path
+    if (python := os.environ.get("PYTHON_EXEC", sys.executable)) != sys.executable and not flags.run_path:
+        return Program("executable", python, first_arguments=("-u", *["-m"] * is_module, flags.script))
+    if is_module:
+        return Program("module", flags.script)
+    return Program("script", flags.script, (os.path.dirname(os.path.realpath(flags.script)),))
+
+
+def _place(flags: argparse.Namespace, words: Sequence[str], setting: Setting, nodes: NodeRange) -> Placement:
+    backend, endpoint, job_id = flags.rdzv_backend, flags.rdzv_endpoint, flags.rdzv_id
+    if flags.with_etcd:
+        backend, endpoint, job_id = "etcd-v3", f"http://{LOOPBACK}:{free_port()}", job_id or uuid.uuid4().hex[:8]
+        _announce_etcd(flags, words, endpoint, job_id)
+    elif flags.standalone or (nodes.max == 1 and backend in ("static", "c10d")):
+        return as_whole_job(setting, job_id if job_id and not flags.standalone else str(uuid.uuid4()))
+    elif not job_id and (backend == "etcd-v3" or os.environ.get(SHARED_FOLDER)):
+        raise ValueError(
+            "Jobs that share a store are told apart by their names: give this one an --rdzv-id of its own."
+        )
+    rank = flags.node_rank or ("0" if backend == "static" else "")
+    configs = flags.rdzv_conf
+    if backend == "static" and nodes.min < nodes.max and flags.min_nodes:  # The same address can serve a range.
+        backend, configs = "c10d", f"is_host={rank == '0'},{configs}"
+    variables = {
+        "PET_NNODES": str(nodes),
+        "PET_RDZV_BACKEND": backend,
+        "PET_RDZV_ENDPOINT": endpoint or "",
+        "PET_MASTER_ADDR": "" if endpoint else flags.master_addr,
+        "PET_MASTER_PORT": flags.master_port,
+        "PET_RDZV_CONF": configs,
+        "PET_NODE_RANK": rank,
+        "PET_LOCAL_ADDR": flags.local_addr or "",
+    }
+    operator = OperatorEnvironment.read(variables, socket.gethostname())
+    assert operator is not None, "it has PET_NNODES"
+    placement = as_one_node(setting, replace(operator, rdzv_id=job_id or "none"), job_id or "none")
+    # A scheduler that gives a count starts that many nodes, and needs each of them to exit with 0.
+    is_counted = bool(rank) and ":" not in flags.nnodes and not os.environ.get(SHARED_FOLDER)
+    join = replace(placement.spec.join, awaits_every_number=is_counted and nodes.max > 1)
+    if flags.with_etcd:
+        join = replace(join, expected_nodes=nodes.min)
+    return replace(placement, spec=replace(placement.spec, join=join, starts_etcd=flags.with_etcd))
+
+
+def _announce_etcd(flags: argparse.Namespace, words: Sequence[str], endpoint: str, job_id: str) -> None:
+    if flags.rdzv_endpoint:
+        raise ValueError("--with-etcd picks its own address: leave --rdzv-endpoint out.")
+    if not find_etcd():
+        raise ValueError("--with-etcd needs `etcd` on PATH: install Debian's etcd-server, or conda-forge's etcd.")
+    count = len(words) - len(flags.arguments) - 1
+    own = [word for word in words[:count] if word.replace("_", "-") not in ("--with-etcd", "--standalone")]
+    meeting = ["--rdzv-backend=etcd-v3", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={job_id}"]
+    logger.info("to add a node, run: %s", shlex.join(["flyte-elastic", "run", *own, *meeting, *words[count:]]))
