@@ -1,4 +1,4 @@
-"""The examples and the code in the docs, run as a reader would run them."""
+"""The examples, run as a reader would run them."""
 
 import os
 import re
@@ -59,23 +59,3 @@ def test_the_main_example_runs_when_installed_elsewhere(source, tmp_path):
     assert Path(where.strip(), "py.typed").is_relative_to(tmp_path / "site")
     assert Path(where.strip(), "py.typed").exists()
     assert re.search(ACCURATE, programs.run("workflow.py", env=env, cwd=tmp_path))
-
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCKS = {
-    f"{page.stem}-{index}": code
-    for page in PAGES
-    for index, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
-}
-
-
-@pytest.mark.parametrize("name", BLOCKS)
-def test_code_in_the_docs(name, tmp_path):
-    shutil.copytree(ROOT / "examples/scripts", tmp_path / "scripts")
-    programs.run(programs.write(tmp_path / "wf.py", BLOCKS[name], ""), cwd=tmp_path)
-
-
-def test_links_in_the_docs_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
-    assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

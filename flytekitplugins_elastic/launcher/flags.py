@@ -21,6 +21,7 @@ REFUSED = {
 """torchrun's flags that have no counterpart here, each with what to do instead."""
 _HARMLESS = {
     "event-log-handler": "null",
+    "logs-specs": "default",
     "signals-to-handle": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     "virtual-local-rank": False,
 }

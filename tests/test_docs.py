@@ -1,0 +1,88 @@
+"""The manual: its code runs, its links lead somewhere, and the names and messages in it are the source's."""
+
+import ast
+import dataclasses
+import re
+import shutil
+from pathlib import Path
+
+import programs
+import pytest
+
+import flytekitplugins_elastic
+from flytekitplugins_elastic import checkpoint, config
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = {
+    f"{page.stem}-{index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+}
+
+
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name != "README-0"])
+def test_code_in_the_docs(name, tmp_path):
+    shutil.copytree(ROOT / "examples/scripts", tmp_path / "scripts")
+    programs.run(programs.write(tmp_path / "wf.py", BLOCKS[name], ""), cwd=tmp_path)
+
+
+def test_the_readme_fine_tunes_a_model(tmp_path):
+    import tokenizers
+    import transformers
+    from safetensors.torch import load_file
+
+    folder = tmp_path / "distilbert/distilgpt2"  # A folder of that name comes before the hub's model.
+    words = tokenizers.ByteLevelBPETokenizer()
+    words.train([shutil.copy(str(ROOT / "LICENSE"), tmp_path)], vocab_size=300, special_tokens=["<|endoftext|>"])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<|endoftext|>").save_pretrained(folder)
+    shape = transformers.GPT2Config(vocab_size=300, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(shape).save_pretrained(folder)
+
+    output = programs.run(programs.write(tmp_path / "workflow.py", BLOCKS["README-0"], ""), cwd=tmp_path)
+    result = re.findall(r"(?m)^(?:file://)?(/\S+)$", output)[-1]
+    before, after = (load_file(Path(each, "model.safetensors")) for each in (folder, result))
+    assert before.keys() == after.keys()
+    assert not before["transformer.wte.weight"].equal(after["transformer.wte.weight"])
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    broken, reached = [], set()
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            reached.add(target := (page.parent / file).resolve() if file else page)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, file, anchor))
+    assert broken == []
+    assert set(PAGES[1:]) - reached == set()
+
+
+def texts_in(file):
+    """Its strings other than docstrings, with `{}` for each value that is put into one."""
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(part.value if isinstance(part, ast.Constant) else "{}" for part in node.values)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+            yield re.sub(r"%[sdrg]", "{}", node.value)
+
+
+def test_every_message_in_troubleshooting_is_in_the_source():
+    source = "\n".join(text for file in ROOT.glob("flytekitplugins_elastic/**/*.py") for text in texts_in(file))
+    cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text())
+    messages = [message for cell in cells for message in re.findall("`(.*?)`", cell)]
+    assert len(messages) > 50
+    assert [message for message in messages if re.sub(r"\b(N|PATH)\b", "{}", message) not in source] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs/api.md").read_text()
+    options = [field.name for each in (config.Elastic, config.RunPolicy) for field in dataclasses.fields(each)]
+    names = [*flytekitplugins_elastic.__all__, *checkpoint.__all__, *options]
+    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
