@@ -160,9 +160,10 @@ def test_the_values_that_it_names_enable_the_plugin(kube, chart, labels, keys):
 
 def test_no_flyte(kube):
     doctor(kube, "--flyte-namespace", "flyte")
-    doctor(kube, "--flyte-namespace", "default", plugin="failed", rbac="unknown")
+    without = {"plugin": "failed", "rbac": "unknown", "template": "unknown"}
+    doctor(kube, "--flyte-namespace", "default", **without)
     kube.request("DELETE", FLYTE)
-    assert "no flyte-binary or flytepropeller" in doctor(kube, plugin="failed", rbac="unknown")["plugin"]["detail"]
+    assert "no flyte-binary or flytepropeller" in doctor(kube, **without)["plugin"]["detail"]
 
 
 def test_the_fix_for_missing_rights_works(kube, monkeypatch):

@@ -32,9 +32,10 @@ def task_file(tmp_path, monkeypatch):
     return write
 
 
-def render(file, *options):
+def render(file, *options, warning=None):
     result = cli("render", file, "train", "--image", "train:1", *options)
-    assert (result.exit_code, result.stderr) == (0, "")
+    assert result.exit_code == 0, result.stderr
+    assert warning in result.stderr if warning else not result.stderr
     return yaml.safe_load(result.stdout)
 
 
@@ -69,7 +70,7 @@ def test_policies_reach_the_job(task_file):
 
 def test_a_backoff_limit_of_zero_is_dropped_as_flyte_does(task_file):
     job = render(task_file("task_config=Elastic(2, run_policy=RunPolicy(backoff_limit=0))"))
-    assert job["spec"]["runPolicy"] == {"cleanPodPolicy": "None"}
+    assert job["spec"]["runPolicy"] == {"cleanPodPolicy": "Running"}
 
 
 def test_the_container_has_image_command_resources_and_environment(task_file):
@@ -121,7 +122,7 @@ def test_a_pod_template_keeps_its_parts_and_its_primary_is_renamed(task_file):
     options = (
         'task_config=Elastic(2), pod_template=template, limits=Resources(gpu="2"), accelerator=A100.partition_1g_5gb'
     )
-    pod = worker(render(task_file(options, template)))["template"]
+    pod = worker(render(task_file(options, template), warning="Make that a native sidecar"))["template"]
     primary, sidecar = pod["spec"]["containers"]
     assert (primary["name"], primary["image"], primary["args"][0]) == ("pytorch", "train:1", "pyflyte-fast-execute")
     assert primary["resources"] == {"requests": {"nvidia.com/gpu": "2"}, "limits": {"nvidia.com/gpu": "2"}}
@@ -188,4 +189,6 @@ def test_a_sidecar_that_has_the_primary_containers_name(task_file):
     before = "from flytekit import PodTemplate; from kubernetes.client import V1Container, V1PodSpec"
     template = "PodTemplate(pod_spec=V1PodSpec(containers=[V1Container(name='pytorch', image='a:1')]))"
     file = task_file(before=before, options=f"task_config=Elastic(2), pod_template={template}")
-    assert "give the sidecar of that name another" in error_of(cli("render", file, "train"), 1)
+    result = cli("render", file, "train")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "give the sidecar of that name another" in result.stderr.splitlines()[-1]
