@@ -56,7 +56,9 @@ def test_a_job_at_its_backoff_limit_ends_and_status_says_why(kube, network, tmp_
     assert "reached the specified backoff limit. job-worker-1 died most often: 1 time." in found
     assert re.search(r"job-worker-1 +Deleted +1 +node +last exit: code 137 \(Error\): \[elastic\]", found)
     (own,) = tmp_path.glob("raw/*.logs/job-worker-0-*.log")
-    assert "got SIGTERM" in own.read_text() and own.read_text().count("the newest stored step") == 1
+    assert "got SIGTERM" in own.read_text()
+    steps = re.findall(r"the newest stored step is (\d+)", own.read_text())  # A worker may save again as it stops.
+    assert steps and len(set(steps)) == len(steps)
 
 
 def test_process_1_heeds_sigterm_while_it_imports_the_task(network, tmp_path):

@@ -179,5 +179,5 @@ def test_a_kernel_that_fails_after_the_function_has_returned_fails_the_worker():
 
 def test_the_nccl_mode_that_can_spoil_a_checkpoint_gets_a_warning(monkeypatch, caplog):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    assert node_environment(1)["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"
+    assert node_environment(1, {})["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"
     assert "may hold weights from unreduced gradients" in caplog.text
