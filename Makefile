@@ -6,13 +6,16 @@ export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 # Modules are compiled when first used: most never are, and pip would spend minutes on them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench chaos simulate examples frameworks flyte2 cluster-test gpu-test image-test tools
+.PHONY: demo test long lint bench chaos simulate examples frameworks flyte2 cluster-test gpu-test image-test tools
 
 demo: $(VENV)/.demo
 	python examples/workflow.py
 
 test: $(VENV)/.dev tools
-	pytest -n 3 --dist worksteal $(ARGS)
+	pytest -n 3 --dist worksteal -m 'not long' $(ARGS)
+
+long: $(VENV)/.dev tools
+	pytest -n 3 --dist worksteal -m long $(ARGS)
 
 lint: $(VENV)/.dev
 	ruff check .

@@ -26,13 +26,16 @@ if os.environ.get("ALL_EXAMPLES"):  # `make examples`. The first downloads a mod
     EXAMPLES["image_spec"] = "4 workers took part"
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.long) if name in ("with_lightning", "fsdp") else name for name in EXAMPLES],
+)
 def test_example(name, tmp_path):
     output = programs.run(ROOT / f"examples/{name}.py", cwd=tmp_path, env={"FLYTE_ELASTIC_SEPARATE_FOLDERS": "1"})
     assert re.search(EXAMPLES[name], output), output
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_the_main_example_runs_when_installed_elsewhere(source, tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(

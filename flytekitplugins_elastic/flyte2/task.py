@@ -41,7 +41,7 @@ class ElasticTask(AsyncFunctionTaskTemplate[Any, Any, Any]):
     debuggable: bool = False
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        super().__post_init__()  # type: ignore[no-untyped-call]
         config = self.plugin_config.shared_options()
         checkpoint_path.check(config, self.interface.inputs)
         self.task_type = template.task_type(config)

@@ -31,7 +31,7 @@ def test_killed_workers_and_nodes_leave_the_weights_bit_identical(tmp_path, capl
     assert caplog.text.count("resuming from step") == caplog.text.count(" in memory") >= 6
 
 
-@pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP2"])
+@pytest.mark.parametrize("sharded", [pytest.param(False, marks=pytest.mark.long), True], ids=["DDP", "FSDP2"])
 def test_a_changing_world_size_changes_the_weights_by_rounding_alone(tmp_path, network, sharded):
     inputs = {"steps": 30, "sharded": sharded, "dropout": 0.0, "pause": 0.0}
     expected = undisturbed(tmp_path, Elastic(nproc_per_node=2), **inputs)

@@ -56,6 +56,7 @@ def test_a_lost_node_spends_no_restart_under_a_users_own_handler(tmp_path):
     assert survive(marker=str(tmp_path / "killed")) == [2, 0]
 
 
+@pytest.mark.long
 def test_a_node_that_joins_under_a_users_own_handler_is_admitted(tmp_path):
     source = f"""
         import own_handler

@@ -71,6 +71,7 @@ def test_neither_etcds_troubles_nor_the_loss_of_worker_0_stop_the_job(etcd, tmp_
     wait_for(lambda: not keys(etcd), "the keys to go")
 
 
+@pytest.mark.long
 def test_jobs_and_attempts_share_etcd_and_leave_no_keys_even_when_killed(etcd, tmp_path, network):
     # The first two differ only in their output prefix, as two attempts do.
     scripts = [

@@ -40,7 +40,10 @@ def test_ranks_that_finish_apart_and_an_output_that_is_slow_to_store(new_job):
 
 @pytest.mark.parametrize(
     ("backend", "order", "env"),
-    [("c10d", "raise", {}), ("etcd-v3", "raise recoverable", {"_F_DES": "Earliest"})],
+    [
+        ("c10d", "raise", {}),
+        pytest.param("etcd-v3", "raise recoverable", {"_F_DES": "Earliest"}, marks=pytest.mark.long),
+    ],
     indirect=["backend"],
 )
 def test_a_failure_spends_one_restart_until_they_run_out(new_job, order, env, flyte):
@@ -219,6 +222,7 @@ class TestStatic:
         assert script.next_round().pods == [1, 0]
         assert script.finish().text == "hello from 2"
 
+    @pytest.mark.long
     def test_a_duplicate_rank_is_an_error(self, new_job):
         _, job = new_job(2)
         job.start(env={"PET_NODE_RANK": "0"})

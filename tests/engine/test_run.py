@@ -220,7 +220,9 @@ def test_a_stores_own_clients_are_not_strangers(monkeypatch):
     assert client.add("key", 1) == 1
 
 
-@pytest.mark.parametrize("joined", [False, True], ids=["stdout", "stdout and stderr"])
+@pytest.mark.parametrize(
+    "joined", [pytest.param(False, marks=pytest.mark.long), True], ids=["stdout", "stdout and stderr"]
+)
 def test_output_that_nobody_reads_stops_nothing(tmp_path, joined):
     source = """
         @task(task_config=Elastic(nproc_per_node=2, max_restarts=1))
@@ -266,7 +268,7 @@ def test_a_slow_reader_loses_nothing(monkeypatch):
     assert list(map(int, reader.text.split())) == list(range(5000))
 
 
-@pytest.mark.parametrize(("method", "restarts"), [("warm", 10), ("spawn", 1)])
+@pytest.mark.parametrize(("method", "restarts"), [("warm", 10), pytest.param("spawn", 1, marks=pytest.mark.long)])
 def test_restarts_leave_no_folders(tmp_path, method, restarts):
     source = f"""
         import glob, json

@@ -94,6 +94,7 @@ def test_two_nodes_train_on_inputs_in_s3(backend):
     assert [kind for kind in events if kind != "waiting"] == ["begin", "round", "stop", "round", "end"]
 
 
+@pytest.mark.long
 def test_sigterm_passes_through_and_an_error_reaches_the_user(backend):
     with run_remote(backend, "fail") as pyflyte:
         job = wait_for(lambda: backend.jobs.get("run"), "the execution")
@@ -108,6 +109,7 @@ def test_sigterm_passes_through_and_an_error_reaches_the_user(backend):
     assert b"<b>Failed</b>" in backend.read("run/outputs/")["deck.html"]
 
 
+@pytest.mark.long
 def test_a_script_travels_with_what_it_imports(backend):
     with run_remote(backend, "script", "--file", "../data/file.txt") as pyflyte:
         pyflyte.finish()
@@ -115,6 +117,7 @@ def test_a_script_travels_with_what_it_imports(backend):
     assert backend.read(uri.removeprefix(f"s3://{backend.bucket}/")) == {"": b"40!"}
 
 
+@pytest.mark.long
 def test_register(backend):
     with backend.pyflyte("register", "--image", "example.com/train:1", "wf.py") as pyflyte:
         pyflyte.finish()

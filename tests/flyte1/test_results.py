@@ -43,7 +43,7 @@ def test_a_result_counts_only_once_it_is_stored_whole(tmp_path, network):
         assert job.finish().text == "hello from 1"
 
 
-@pytest.mark.parametrize("nnodes", [1, 2])
+@pytest.mark.parametrize("nnodes", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_a_huge_exception_makes_a_small_error_file(tmp_path, network, nnodes):
     script = ScriptedJob(tmp_path / "job", network, {}, nnodes)
     with script.job as job:
