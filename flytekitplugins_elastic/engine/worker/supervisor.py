@@ -57,6 +57,8 @@ def run(fds: Sequence[int], forked_from_caller: bool = False) -> NoReturn:
             _supervise(pid, descriptors.supervisor, surroundings)
         finally:
             _sweep()
+        if not forked_from_caller:  # The agent reaps such a fork on its loop, so it has to be gone by then.
+            os.close(descriptors.supervisor)  # The next round need not wait until the exit has freed the memory.
     except (BrokenPipeError, ConnectionResetError):
         pass  # The agent is gone.
     except BaseException:
