@@ -141,3 +141,19 @@ def test_a_node_whose_rank_changes_keeps_what_is_shared(rounds, tmp_path, monkey
     *_, last = rounds(source, nnodes="2:3")
     assert [rank["ahead"] for rank in last[:2]] == 2 * [["base", "ranked"]]
     assert all("base" in rank["ahead"] for rank in last[-2:])
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+def test_imports_that_do_not_load_a_library_do_not_hide_its_variables(rounds, caplog, library):
+    rounds(f"""
+        import flytekit, flytekitplugins_elastic, secrets
+        os.environ["OMP_NUM_THREADS"] = "2"
+        import {library}
+        end_round(0)
+    """)
+    assert f"sets OMP_NUM_THREADS before it imports {library}," in caplog.text
+
+
+def test_the_warm_process_leaves_flytekits_lazy_modules_unloaded(rounds):
+    (first,) = rounds("end_round(0, loaded=[name for name in ('torch.nn', 'pandas.core') if name in sys.modules])")
+    assert first[0]["loaded"] == ["torch.nn"]

@@ -213,8 +213,8 @@ def start_method_for(
     """Returns at once. A warm process imports in the background, and is kept for later calls."""
     if method in ("spawn", "fork"):
         return start_method_from(method, ())
-    # In the order of a new worker, where the front end's first module is loaded before torch is.
-    required = (*libraries[:1], "torch", "torch._dynamo", *libraries[1:]) if method == "warm" else ()
+    # torch goes first: its import inspects every module, and so would load those that a front end has put off.
+    required = ("torch", "torch._dynamo", *libraries) if method == "warm" else ()
     with _warm_lock:
         chosen = next((process for process in _warm_processes if process.suits(required, preload, env)), None)
         if chosen is None:

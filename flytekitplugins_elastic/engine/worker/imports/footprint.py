@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
@@ -53,7 +54,17 @@ class Footprint(Struct, omit_defaults=True):
 
 
 def owners(footprints: Sequence[Footprint]) -> dict[str, int]:
-    return {module: index for index, footprint in enumerate(footprints) for module in footprint.loads}
+    """Cython imports out of the hook's sight, so `secrets` would otherwise pass for a part of numpy."""
+    return {
+        module: index
+        for index, footprint in enumerate(footprints)
+        for module in footprint.loads
+        if _is_standard(footprint.module) or not _is_standard(module)
+    }
+
+
+def _is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names
 
 
 def closures(footprints: Sequence[Footprint]) -> list[int]:
