@@ -33,7 +33,9 @@ class Cell(IntEnum):
     WAITS = 6
     """Of the looks at this worker's collectives, those that found it in one."""
     COLLECTIVES = 7
-    IS_ASKED = 8
+    STEP_TIME = 8
+    """When `step` last changed. The agent looks too seldom to time steps itself."""
+    IS_ASKED = 9
 
 
 class ProgressCounter:
@@ -57,6 +59,12 @@ class ProgressCounter:
     def step(self) -> int | None:
         step = self.cells[Cell.LOGGED_STEP] or self.cells[Cell.SAVED_STEP]
         return int(step) - 1 if step else None
+
+    def note_step(self, cell: Cell, step: int) -> None:
+        if self.cells[cell] != step + 1:
+            if cell is Cell.LOGGED_STEP or not self.cells[Cell.LOGGED_STEP]:
+                self.cells[Cell.STEP_TIME] = time.time()
+            self.cells[cell] = step + 1
 
     def beat(self) -> None:
         self.cells[Cell.LAST_BEAT] = time.monotonic()
@@ -116,7 +124,7 @@ def log_metrics(values: Mapping[str, Any], step: int) -> None:
         else:
             _reporting[0].write(name, step, value.item() if hasattr(value, "item") else value)
     if _reporting is not None:
-        _reporting[0].cells[Cell.LOGGED_STEP] = step + 1
+        _reporting[0].note_step(Cell.LOGGED_STEP, step)
         collect_gpu_values()
         heartbeat()
 
@@ -139,7 +147,7 @@ def collect_gpu_values() -> None:
 
 def note_save(step: int) -> None:
     if _reporting is not None:
-        _reporting[0].cells[Cell.SAVED_STEP] = step + 1
+        _reporting[0].note_step(Cell.SAVED_STEP, step)
     heartbeat()
 
 

@@ -21,7 +21,7 @@ def training(timeline: Timeline, curves: Curves) -> str:
         charts.insert(min(1, len(charts)), _by_time("steps a second", f"{speed[-1]:.3g}", lines, top, timeline))
     if curves.memory:
         charts.insert(min(2, len(charts)), _memory(curves, timeline))
-    key = f'<p class="key"><i style="background:{RESTART}"></i>restart</p>' * bool(timeline.restarts)
+    key = f'<p class="key"><span><i style="background:{RESTART}"></i>restart</span></p>' * bool(timeline.restarts)
     return f'<h2>Training</h2><div class="charts">{"".join(charts)}</div>{key}' if charts else ""
 
 

@@ -51,7 +51,6 @@ class Curves(Struct):
     first_steps: dict[int, int] = {}
     """The first step that each round logged."""
     last_step: tuple[float, int] | None = None
-    """When a step was first seen, and which."""
 
     def add(self, readings: Readings) -> None:
         if readings.round != self.round:
@@ -64,10 +63,11 @@ class Curves(Struct):
                 self.metrics.setdefault(name, Curve()).add(step, value)
         for node, (used, limit) in readings.memory.items():
             self._memory_of(node, limit).add(readings.time, used)
-        if readings.step is not None and (self.last_step is None or readings.step != self.last_step[1]):
-            if self.last_step and readings.step > self.last_step[1] and readings.time > self.last_step[0]:
-                self.speed.add(readings.time, (readings.step - self.last_step[1]) / (readings.time - self.last_step[0]))
-            self.last_step = readings.time, readings.step
+        if readings.step and self.last_step:
+            seconds, steps = readings.step[0] - self.last_step[0], readings.step[1] - self.last_step[1]
+            if seconds > 0 and steps > 0:
+                self.speed.add(readings.time, steps / seconds)
+        self.last_step = readings.step or self.last_step
         self._forget_the_oldest()
 
     def extend(self, later: Curves) -> None:

@@ -27,15 +27,17 @@ _STYLE = """<style>
 .elastic .lane>span{overflow:hidden;text-overflow:ellipsis;white-space:nowrap}
 .elastic svg{width:100%;height:22px;display:block}
 .elastic .charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(300px,100%),1fr));gap:16px 28px}
-.elastic figure{margin:0;display:grid;grid-template-columns:52px minmax(0,1fr);gap:2px 6px;align-content:end}
+.elastic figure{margin:0;display:grid;grid-template-columns:minmax(52px,max-content) minmax(0,1fr)}
+.elastic figure{gap:2px 6px;align-content:end}
 .elastic figcaption{grid-column:1/3;overflow-wrap:anywhere}.elastic figure .axis{grid-column:2}
 .elastic .y{display:flex;flex-direction:column;justify-content:space-between;text-align:right;color:#666;font-size:12px}
 .elastic figure svg{height:130px;background:#f6f6f6;overflow:visible}
 .elastic figure path{fill:none;stroke-width:1.5;stroke-linecap:round;stroke-linejoin:round}
 .elastic figure path{vector-effect:non-scaling-stroke}.elastic figure .restarts{stroke-width:1;stroke-dasharray:3 3}
 .elastic .axis{display:flex;justify-content:space-between;color:#666;font-size:12px}
-.elastic .key{color:#555;font-size:12px}.elastic i{display:inline-block;width:10px;height:10px;margin:0 4px 0 14px}
-.elastic table{width:100%;min-width:620px;border-collapse:collapse}
+.elastic .key{display:flex;flex-wrap:wrap;gap:0 14px;color:#555;font-size:12px}
+.elastic i{display:inline-block;width:10px;height:10px;margin-right:4px}
+.elastic table{width:100%;border-collapse:collapse}.elastic .members{min-width:70px}.elastic .why{min-width:280px}
 .elastic th,.elastic td{text-align:left;vertical-align:top;padding:4px 16px 4px 0;border-bottom:1px solid #e5e5e5}
 .elastic td,.elastic code,.elastic li{overflow-wrap:anywhere}
 .elastic .tight{white-space:nowrap}.elastic th{position:sticky;top:0;background:#fff}
@@ -94,7 +96,7 @@ def _lanes(timeline: Timeline) -> str:
     )
     ticks = "".join(f"<span>{duration(length * i / 4) if i else 0}</span>" for i in range(5))
     marks = {**COLOURS, "checkpoint": _CHECKPOINT, "fault": _FAULT}
-    key = "".join(f'<i style="background:{colour}"></i>{name}' for name, colour in marks.items())
+    key = "".join(f'<span><i style="background:{colour}"></i>{name}</span>' for name, colour in marks.items())
     return (
         f'<h2>Timeline</h2><div class="scroll">{rows}</div>'
         f'<div class="lane"><span></span><div class="axis">{ticks}</div>'
@@ -131,9 +133,9 @@ def _rounds(timeline: Timeline) -> str:
         resumed = f"step {e.step}, {_TIERS['blob' if e.uri else e.tier]}" if (e := each.resumed) else ""
         return (
             f'<tr><td class="tight">{each.number}</td><td class="tight">{duration(each.began - timeline.began)}</td>'
-            f'<td>{escape(_name_nodes(each.nodes))}</td><td class="tight">{resumed}</td>'
+            f'<td class="members">{escape(_name_nodes(each.nodes))}</td><td class="tight">{resumed}</td>'
             f'<td class="tight">{duration(each.ended - each.training)}</td>'
-            f'<td>{escape(why)}</td><td class="tight">{cost}</td></tr>'
+            f'<td class="why">{escape(why)}</td><td class="tight">{cost}</td></tr>'
         )
 
     head = "".join(

@@ -90,6 +90,8 @@ def test_a_real_run_in_a_real_browser(browser, tmp_path, monkeypatch, capsys, fa
     browser.get((tmp_path / "frame.html").as_uri())
     browser.switch_to.frame(0)
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    assert max(label.size["height"] for label in browser.find_elements(By.CSS_SELECTOR, ".y span")) < 20
+    assert max(row.size["height"] for row in browser.find_elements(By.TAG_NAME, "tr")) < 150
 
 
 def story(nodes, rounds):
@@ -154,4 +156,4 @@ def test_the_stored_sample_of_the_first_events_file_opens():
         None,
     ]
     assert all(event.text == f"saved step {event.step}" for event in events if event.kind == "checkpoint")
-    assert "<td>node-1 is gone</td>" in render(timeline, Curves())
+    assert ">node-1 is gone</td>" in render(timeline, Curves())

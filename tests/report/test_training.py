@@ -107,12 +107,26 @@ def test_steps_that_are_done_again_are_replaced_and_a_killed_workers_last_ones_a
     assert all(0 < used <= measured.limits[node] for node, each in measured.memory.items() for _, used in each.points)
 
 
+def test_steps_are_timed_by_the_worker_and_not_by_the_samples(counter, monkeypatch):
+    clock = SimpleNamespace(time=lambda: now, monotonic=time.monotonic)
+    monkeypatch.setattr(progress, "time", clock)
+    curves = Curves()
+    for tenth in range(100):
+        now, (step, phase) = tenth / 10, divmod(tenth, 4)
+        log_metrics({}, step)
+        if phase == 2:
+            progress.note_save(step)
+        if tenth % 10 == 9:
+            curves.add(Readings(1, now, (counter.cells[progress.Cell.STEP_TIME], counter.step)))
+    assert [speed for _, speed in curves.speed.points] == pytest.approx(9 * [2.5])
+
+
 def test_a_million_steps_on_200_nodes_stay_small_and_keep_a_spike():
     curves, nodes, chance = Curves(), {f"job-worker-{n}": (2**30, 2**32) for n in range(200)}, random.Random(0)
     for second in range(1000):
         steps = range(1000 * second, 1000 * second + 1000)
         values = tuple(("loss", s, {123_456: 99, 654_321: math.inf}.get(s) or chance.random()) for s in steps)
-        curves.add(Readings(1 + second // 100, second, steps[-1], values, nodes))
+        curves.add(Readings(1 + second // 100, second, (second, steps[-1]), values, nodes))
     assert {(123_456, 99), (654_321, None)} < set(curves.metrics["loss"].points)
     assert {y for _, y in curves.speed.points} == {1000, None}
     assert len(msgspec.json.encode(curves)) < 400_000

@@ -125,7 +125,8 @@ class Monitor:
         if gathering is None:
             return self._send(sample)
         gathering.add(sample)
-        step = counters[0].step if 0 in counters else None
+        first = counters.get(0)
+        step = (first.cells[Cell.STEP_TIME], first.step) if first and first.step is not None else None
         self._journal.measured(Readings(self._view.round, time.time(), step, tuple(gathering.values), gathering.memory))
         gathering.values, gathering.memory = [], {}
 

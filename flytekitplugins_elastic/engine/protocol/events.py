@@ -24,7 +24,8 @@ class Readings(Message, frozen=True):
 
     round: int
     time: float
-    step: int | None = None
+    step: tuple[float, int] | None = None
+    """When rank 0 reached its newest step, and which that is."""
     values: tuple[tuple[str, int, float], ...] = ()
     """Each with its name and its step."""
     memory: dict[str, tuple[int, int]] = {}
