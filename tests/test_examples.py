@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ACCURATE = r"held-out accuracy: (9[5-9]|100)\."
+SLOW = ("with_lightning", "fsdp", "subgroups")
 EXAMPLES = {
     "fault_tolerant": rf"(?s)SIGKILL.*resumed after step 150.*node-1 is gone.*resumed after step 30[01].*{ACCURATE}",
     "existing_script": r"slope: 3\.00",
@@ -28,7 +29,7 @@ if os.environ.get("ALL_EXAMPLES"):  # `make examples`. The first downloads a mod
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=pytest.mark.long) if name in ("with_lightning", "fsdp") else name for name in EXAMPLES],
+    [pytest.param(name, marks=pytest.mark.long) if name in SLOW else name for name in EXAMPLES],
 )
 def test_example(name, tmp_path):
     output = programs.run(ROOT / f"examples/{name}.py", cwd=tmp_path, env={"FLYTE_ELASTIC_SEPARATE_FOLDERS": "1"})

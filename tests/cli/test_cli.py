@@ -69,6 +69,7 @@ def test_help_imports_nothing_heavy():
     assert {"render", "doctor", "status", "scale"} <= set(done.stdout.split())
 
 
+@pytest.mark.long
 def test_every_example_passes_strict_validation(kube, namespace):
     command = [sys.executable, "-c", VALIDATE_EXAMPLES, "-n", namespace, "--kubeconfig", kube.kubeconfig]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -180,6 +180,7 @@ def is_cut_off(connection):
         return True
 
 
+@pytest.mark.long
 def test_strangers_that_say_a_little_are_bounded_in_number_and_time(tmp_path):
     source = """
         @task(task_config=Elastic(nnodes=2))
