@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from .curves import Curves, Point
@@ -21,8 +21,12 @@ def training(timeline: Timeline, curves: Curves) -> str:
         charts.insert(min(1, len(charts)), _by_time("steps a second", f"{speed[-1]:.3g}", lines, top, timeline))
     if curves.memory:
         charts.insert(min(2, len(charts)), _memory(curves, timeline))
-    key = f'<p class="key"><span><i style="background:{RESTART}"></i>restart</span></p>' * bool(timeline.restarts)
+    key = f'<p class="key">{legend({"restart": RESTART})}</p>' * bool(timeline.restarts)
     return f'<h2>Training</h2><div class="charts">{"".join(charts)}</div>{key}' if charts else ""
+
+
+def legend(colours: Mapping[str, str]) -> str:
+    return "".join(f'<span><i style="background:{colour}"></i>{name}</span>' for name, colour in colours.items())
 
 
 def _loss_first(entry: tuple[str, object]) -> tuple[bool, int, str]:

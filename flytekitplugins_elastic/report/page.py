@@ -95,8 +95,7 @@ def _lanes(timeline: Timeline) -> str:
         for paths, nodes in lanes.items()
     )
     ticks = "".join(f"<span>{duration(length * i / 4) if i else 0}</span>" for i in range(5))
-    marks = {**COLOURS, "checkpoint": _CHECKPOINT, "fault": _FAULT}
-    key = "".join(f'<span><i style="background:{colour}"></i>{name}</span>' for name, colour in marks.items())
+    key = charts.legend({**COLOURS, "checkpoint": _CHECKPOINT, "fault": _FAULT})
     return (
         f'<h2>Timeline</h2><div class="scroll">{rows}</div>'
         f'<div class="lane"><span></span><div class="axis">{ticks}</div>'
