@@ -38,8 +38,8 @@ def memory(side: str) -> dict[str, float]:
 
 def step_time(side: str) -> float:
     with Job(side, FOUR, calls=[600]) as job:
-        job.start().wait(120)
-        job.wait_for(lambda event: event.get("step") == 599, timeout=1)  # How the job exits is no part of the measure.
+        assert job.start().wait(120) == 0 or side == "torchrun"  # Only torchrun's steps matter, not its exit.
+        job.wait_for(lambda event: event.get("step") == 599, timeout=1)
         times = [event["time"] for event in job.read() if event.get("step", 0) >= 100]
         return 1000 * (times[-1] - times[0]) / (len(times) - 1)
 
