@@ -158,7 +158,6 @@ def round_of(size, *agents):
     return int(number)
 
 
-@pytest.mark.long
 def test_without_a_blob_store_a_majority_stands_in_for_the_endpoint(start_agent):
     first, second, third = start_agent(is_host=True), start_agent(), start_agent()
     assert round_of(3, first, second, third) == 1
@@ -174,7 +173,6 @@ def test_without_a_blob_store_a_majority_stands_in_for_the_endpoint(start_agent)
     assert f"round {last + 1} starts" not in third.output
 
 
-@pytest.mark.long
 def test_agents_by_hand_find_each_other_through_a_shared_folder(start_agent, tmp_path):
     shared = {"FLYTE_ELASTIC_SHARED_FOLDER": str(tmp_path / "shared"), "PET_NNODES": "1:2"}
     first, second = start_agent(is_host=True, **shared), start_agent(**shared)

@@ -79,7 +79,6 @@ def test_killed_workers_and_nodes(tmp_path, base, library, variant, nodes):
     assert not list(tmp_path.glob("*-*-*"))
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("library", cases("lightning", "transformers"))
 def test_a_changing_world_size_trains_on_every_sample(tmp_path, network, base, library):
     epochs = {"num_train_epochs": 1} if library == "transformers" else {"max_epochs": 1}
