@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import select
 import socket
 import sys
 
@@ -62,3 +63,9 @@ def is_this_machine(host: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def is_readable(connection: socket.socket, timeout: float) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(timeout * 1000))

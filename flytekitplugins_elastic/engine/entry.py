@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .agent.start_methods import start_method_for
+from .agent.warm_process import start_method_for
 from .spec import Outcome, Sink, Spec, Work
 
 

@@ -12,15 +12,10 @@ from ..checkpoint.format.location import BlobLocation
 from ..config import Elastic
 from ..engine import Work
 from ..engine.placement import Attempt, Placement, Setting
+from . import WORKER_LIBRARIES
 from .call import Call
 from .context import share_downloads
 from .storage import Storage, blob_location
-
-WORKER_LIBRARIES = (
-    "flytekitplugins_elastic.flyte1.script",
-    "flytekitplugins_elastic.flyte1.warm_up",
-    "flytekitplugins_elastic.checkpoint.client.session",
-)
 
 
 @dataclass(frozen=True)

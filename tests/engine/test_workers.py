@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import signal
 import sys
 import threading
@@ -98,6 +99,22 @@ def test_workers_follow_the_callers_environment_folder_and_path(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     assert look() == ["green", str(tmp_path), "late"]
+
+
+def test_workers_follow_the_callers_umask_and_limits():
+    @task(task_config=TWO)
+    def look() -> list[int]:
+        return [os.umask(0), resource.getrlimit(resource.RLIMIT_NOFILE)[0]]
+
+    ranks()  # The warm process is older than the changes.
+    limits, umask = resource.getrlimit(resource.RLIMIT_NOFILE), os.umask(0o067)
+    try:
+        assert look() == [0o067, limits[0]]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limits[0] - 1, limits[1]))
+        assert look() == [0o067, limits[0] - 1]
+    finally:
+        os.umask(umask)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_flytekit_has_nothing_left_to_import_at_a_workers_first_task(tmp_path, monkeypatch):

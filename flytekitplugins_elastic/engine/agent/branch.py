@@ -13,13 +13,15 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from ...sockets import is_readable
 from ...system import memory_file
 from ...threads import is_set_within, start_task
 from ..worker import warm
 from ..worker.imports.footprint import Footprint
 from ..worker.imports.loader import Trouble
 from .process import reap_orphans
-from .start_methods import IMPORT_TIMEOUT, StartMethod, WarmMethod, is_readable, start_warm_process
+from .start_methods import StartMethod, WarmMethod
+from .warm_process import IMPORT_TIMEOUT, start_warm_process
 
 
 class SpoiledError(Exception):

@@ -14,7 +14,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import msgspec
@@ -41,14 +41,21 @@ class Readiness(msgspec.Struct, frozen=True):
 def main() -> None:
     gc.disable()  # Imports make little garbage, and collecting it takes a fifth of their time.
     control, caller_pid = socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])
-    required, preload = ([Footprint(name) for name in names] for names in (sys.argv[4].split(), sys.argv[5:]))
-    with _then_exit():
-        if _answer(control, loader.load(required, is_trusted=True) or loader.load(preload)):
-            _serve(control, caller_pid)
+    with then_exit():
+        serve(control, caller_pid, load(sys.argv[4].split(), sys.argv[5:]))
+
+
+def load(required: Sequence[str], preload: Sequence[str]) -> loader.Trouble | None:
+    return loader.load([*map(Footprint, required)], is_trusted=True) or loader.load([*map(Footprint, preload)])
+
+
+def serve(control: socket.socket, caller_pid: int, trouble: loader.Trouble | None) -> None:
+    if _answer(control, trouble):
+        _take_requests(control, caller_pid)
 
 
 @contextmanager
-def _then_exit() -> Iterator[None]:
+def then_exit() -> Iterator[None]:
     """Without the libraries' exit handlers, which are the workers' to run."""
     try:
         yield
@@ -68,7 +75,7 @@ def _answer(control: socket.socket, trouble: loader.Trouble | None) -> bool:
     return trouble is None
 
 
-def _serve(control: socket.socket, parent_pid: int) -> None:
+def _take_requests(control: socket.socket, parent_pid: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     poller = select.poll()
     poller.register(control, select.POLLIN)
@@ -94,10 +101,10 @@ def _serve(control: socket.socket, parent_pid: int) -> None:
 
 
 def _branch(control: socket.socket) -> None:
-    with _then_exit():
+    with then_exit():
         supervisor.die_with_parent()
         control.sendall(msgspec.json.encode(Readiness(pid=os.getpid())) + b"\n")
-        _serve(control, os.getppid())
+        _take_requests(control, os.getppid())
 
 
 def _import(fd: int, requests: select.poll) -> loader.Trouble | None:

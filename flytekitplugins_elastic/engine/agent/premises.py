@@ -1,0 +1,74 @@
+"""What a warm process takes from the process that starts it, and can never change for its forks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..worker.warm import Readiness
+
+# Native code reads these as it loads, where the warm process cannot see it.
+_READ_BY_NATIVE_CODE = (
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "ATEN_", "MALLOC_", "LD_", "DYLD_"),
+    *("TORCH", "PYTORCH_", "C10_", "GLOG_", "GRPC_", "SSL_", "OPENSSL_", "PYTHON", "LC_", "LANG", "TZ"),
+)
+_NOT_SETTINGS = {"KMP_INIT_AT_FORK", "KMP_DUPLICATE_LIB_OK", "PYTEST_CURRENT_TEST"}
+"""scikit-learn and joblib set the first two at import, and pytest the last for each test."""
+_STATUS_FIELDS = {
+    "Umask": "the umask",
+    "Uid": "the user",
+    "Gid": "the group",
+    "Groups": "the list of groups",
+    "Cpus_allowed": "the CPU affinity",
+}
+
+
+@dataclass(frozen=True)
+class Premises:
+    required: list[str]
+    preload: list[str]
+    env: dict[str, str]
+    attributes: dict[str, str]
+    """Each is under a name that a message can use."""
+
+    @classmethod
+    def of(cls, method: str, libraries: Sequence[str], preload: Sequence[str], env: Mapping[str, str]) -> Premises:
+        """Those of a warm process that this thread would start now."""
+        # torch goes first: its import inspects every module, and so would load those that a front end has put off.
+        required = ["torch", "torch._dynamo", *libraries] if method == "warm" else []
+        return cls(required, list(preload), dict(env), _process_attributes())
+
+    def difference(self, wanted: Premises, readiness: Readiness | None) -> str | None:
+        """Names something that would be different in a new warm process. Until it is ready, any variable may be."""
+        if (self.required, self.preload) != (wanted.required, wanted.preload):
+            return "the list of libraries"
+        if attribute := first_difference(self.attributes, wanted.attributes):
+            return attribute
+        if readiness is None:
+            return first_difference(self.env, wanted.env)
+        native = (name for name in {*wanted.env, *self.env} if name.startswith(_READ_BY_NATIVE_CODE))
+        after_imports = self.env | readiness.variables_set
+        for name in sorted({*native, *readiness.variables_read} - _NOT_SETTINGS):
+            if wanted.env.get(name) not in (self.env.get(name), after_imports.get(name)):
+                return name
+        return None
+
+
+def first_difference(one: Mapping[str, object], other: Mapping[str, object]) -> str | None:
+    return next((name for name in {**one, **other} if one.get(name) != other.get(name)), None)
+
+
+def _process_attributes() -> dict[str, str]:
+    limits = {name: number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
+    attributes = {name: str(resource.getrlimit(number)) for name, number in limits.items()}
+    attributes["the priority"] = str(os.getpriority(os.PRIO_PROCESS, 0))
+    with contextlib.suppress(OSError):  # No call reads the umask without setting it.
+        for line in Path("/proc/thread-self/status").read_text(errors="replace").splitlines():
+            field, _, value = line.partition(":")
+            if field in _STATUS_FIELDS:
+                attributes[_STATUS_FIELDS[field]] = value
+    return attributes
