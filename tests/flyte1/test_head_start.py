@@ -15,7 +15,7 @@ from flytekitplugins_elastic.flyte1.head_start import has_one_worker
 long = pytest.mark.long
 
 SCRIPT = """
-    import os, psutil, resource, sys
+    import os, psutil, sys
 
     early = psutil.Process().children()
 

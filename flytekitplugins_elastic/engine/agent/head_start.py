@@ -84,10 +84,9 @@ def _outline(premises: Premises) -> dict[str, object]:
     """What can be compared without waiting for the imports."""
     cwd, packages = os.getcwd(), [name.partition(".")[0] for name in premises.required]
     return {
-        "the list of libraries": premises.required + premises.preload,
+        **premises.traits,
         "OMP_NUM_THREADS": premises.env.get("OMP_NUM_THREADS"),
         "the working directory": cwd,
         "sys.path": [str(entry) for entry in sys.path if entry != cwd],  # flytekit adds that entry for each task.
         **{f"the location of {name}": getattr(importlib.util.find_spec(name), "origin", None) for name in packages},
-        **premises.attributes,
     }

@@ -42,12 +42,15 @@ class Premises:
         required = ["torch", "torch._dynamo", *libraries] if method == "warm" else []
         return cls(required, list(preload), dict(env), _process_attributes())
 
+    @property
+    def traits(self) -> dict[str, object]:
+        """All but the variables. These must be equal, whatever the imports read."""
+        return {"the list of libraries": [self.required, self.preload], **self.attributes}
+
     def difference(self, wanted: Premises, readiness: Readiness | None) -> str | None:
         """Names something that would be different in a new warm process. Until it is ready, any variable may be."""
-        if (self.required, self.preload) != (wanted.required, wanted.preload):
-            return "the list of libraries"
-        if attribute := first_difference(self.attributes, wanted.attributes):
-            return attribute
+        if trait := first_difference(self.traits, wanted.traits):
+            return trait
         if readiness is None:
             return first_difference(self.env, wanted.env)
         native = (name for name in {*wanted.env, *self.env} if name.startswith(_READ_BY_NATIVE_CODE))
