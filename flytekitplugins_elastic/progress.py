@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any
 
+from . import cuda
+
 MAX_NAME = 112
 """In bytes. A metric's name is cut off there."""
 RING_SLOTS = 8192
@@ -158,8 +160,6 @@ def keep_alive() -> None:
 
 
 def _start_copy(name: str, step: int, value: Any) -> None:
-    import torch
-
     local = value.to_local() if hasattr(value, "to_local") else value  # A DTensor, such as FSDP's gradient norm.
     copy = local.detach().to("cpu", non_blocking=True)
-    _on_their_way.append((name, step, copy, torch.cuda.current_stream(value.device).record_event()))
+    _on_their_way.append((name, step, copy, cuda.record_event(local.device)))

@@ -18,9 +18,10 @@ from typing import Any
 from ..checkpoint.format.location import BlobLocation, Claimant, UploadPolicy
 from ..cluster.operator import OperatorEnvironment
 from ..config import BUILT_IN_BACKENDS, LONGEST_WAIT, Elastic, NodeRange, check_rdzv_configs, parse_count, parse_nproc
+from ..cuda import count_gpus
 from ..log import logger
 from ..sockets import LOOPBACK, free_port
-from .agent.environment import count_gpus, count_workers, node_environment
+from .agent.environment import count_workers, node_environment
 from .agent.local_etcd import find_etcd
 from .output import Output
 from .spec import JoinSpec, Spec

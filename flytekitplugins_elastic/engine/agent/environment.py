@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from ...cuda import count_gpus
 from ...limits import usable_cpus
 from ...log import logger
 from ..output import WorkerPlace
@@ -15,12 +16,6 @@ from .process import ProcessSpec
 
 AGENT_PID = "FLYTE_ELASTIC_AGENT_PID"
 MAX_NODES = "FLYTE_ELASTIC_MAX_NODES"
-
-
-def count_gpus() -> int:
-    import torch
-
-    return torch.cuda.device_count()  # Unlike is_available(), this leaves CUDA unstarted.
 
 
 def count_workers(nproc: int | str) -> int:

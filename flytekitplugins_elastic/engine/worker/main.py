@@ -18,7 +18,7 @@ from typing import NoReturn
 
 import msgspec
 
-from ... import progress
+from ... import cuda, progress
 from ...system import read_all
 from . import cold_start, collectives, failures, interpreter, torch_workarounds, transport, user_modules
 from .imports import hook, loader
@@ -98,20 +98,10 @@ def _work(surroundings: Surroundings, descriptors: Descriptors, forked_from_call
     if surroundings.is_program:
         work = partial(_run_program, work)
     value = work()
-    _wait_for_the_gpus()
+    cuda.wait_for_kernels()  # Queued collectives can fail yet, and other ranks need this one until they are done.
+    progress.collect_gpu_values()
     if surroundings.rank == 0 and not surroundings.is_program:
         transport.dump_result(value, descriptors.result)
-
-
-def _wait_for_the_gpus() -> None:
-    """Collectives may still be queued. They can fail yet, and other ranks need this one until they are done."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return
-    for device in range(torch.cuda.device_count()):
-        if torch.cuda.memory_reserved(device):  # On any other, it would make a context.
-            torch.cuda.synchronize(device)
-    progress.collect_gpu_values()
 
 
 def _watch_imports(surroundings: Surroundings, descriptors: Descriptors) -> None:

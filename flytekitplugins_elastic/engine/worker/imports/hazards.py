@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from .... import cuda
+
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
 
 
@@ -26,7 +28,7 @@ class Baseline:
 
     def hazard(self) -> str:
         """What the import did, as the rest of a sentence about it. Empty if it is harmless."""
-        if has_touched_cuda():
+        if cuda.has_started():
             return "starts CUDA"
         if _threads() - self._threads and _threads_after_a_fork() - self._threads:
             return "starts a thread or runs a parallel operation"
@@ -39,15 +41,6 @@ class Baseline:
         if any(self._generators.get(name, state) != state for name, state in _generators()):
             return "seeds or draws random numbers"
         return ""
-
-
-def has_touched_cuda() -> bool:
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        return True
-    # `cuda.is_available()` starts the driver, which shows only as a device that stays open.
-    paths = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/dev/fd"))
-    return any(path.startswith("/dev/nvidia-uvm") for path in paths)
 
 
 def _threads() -> set[str]:

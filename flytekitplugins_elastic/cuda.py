@@ -1,0 +1,100 @@
+"""Every call that this package makes to CUDA.
+
+Each names its device. A program need not call `set_device`, and a call without one would then make a context on GPU 0.
+torch is imported on first use, since the program may have variables to set before that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .log import logger
+
+if TYPE_CHECKING:
+    import torch
+
+
+def count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()  # Unlike is_available(), this leaves CUDA unstarted.
+
+
+def is_initialized() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+
+
+def has_started() -> bool:
+    """Whether this process has used CUDA in any way, after which its forks cannot."""
+    # `is_available()` starts the driver, which shows only as a device that stays open.
+    paths = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/dev/fd"))
+    return is_initialized() or any(path.startswith("/dev/nvidia-uvm") for path in paths)
+
+
+def gpus_in_use() -> list[torch.device]:
+    """Those on which this process has had tensors, with the fullest first."""
+    if not is_initialized():
+        return []
+    import torch
+
+    reserved = {index: torch.cuda.max_memory_reserved(index) for index in range(count_gpus())}
+    return [torch.device("cuda", index) for index in sorted(reserved, key=lambda i: -reserved[i]) if reserved[index]]
+
+
+def wait_for_kernels() -> None:
+    for gpu in gpus_in_use():
+        sys.modules["torch"].cuda.synchronize(gpu)
+
+
+def pin(address: int, size: int, gpu: torch.device) -> Callable[[], None]:
+    """Lets GPUs write to this host memory directly, about four times as fast. The result undoes that."""
+    import torch
+
+    runtime = torch.cuda.cudart()
+    with torch.cuda.device(gpu):
+        status = int(runtime.cudaHostRegister(address, size, 1))  # Portable: for any other GPU of this process too.
+    if status:
+        logger.warning("checkpoint memory cannot be pinned (CUDA error %d), so saves will be slower", status)
+        # CUDA keeps the error for the next kernel's launch, and torch has no other way to clear it.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=gpu)
+        return lambda: None
+
+    def unpin() -> None:
+        with torch.cuda.device(gpu):
+            runtime.cudaHostUnregister(address)
+
+    return unpin
+
+
+def record_event(gpu: torch.device) -> Any:
+    """It is complete once the copies and kernels that have been queued so far are."""
+    import torch
+
+    return torch.cuda.current_stream(gpu).record_event()
+
+
+def wait_for_copies(gpus: Iterable[torch.device]) -> None:
+    for event in [record_event(gpu) for gpu in gpus]:
+        event.synchronize()
+
+
+def generator_states() -> list[torch.Tensor]:
+    """Of every GPU, which needs no context. They start at this worker's own, which may be another after a restart."""
+    return [sys.modules["torch"].cuda.get_rng_state(index) for index in _from_own_gpu()] if is_initialized() else []
+
+
+def set_generator_states(states: Sequence[torch.Tensor]) -> None:
+    import torch
+
+    for index, state in zip(_from_own_gpu() if states else (), states, strict=False):
+        torch.cuda.set_rng_state(state, index)
+
+
+def _from_own_gpu() -> list[int]:
+    count, own = count_gpus(), int(os.environ.get("LOCAL_RANK", 0))
+    return [(own + ahead) % count for ahead in range(count)]
