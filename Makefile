@@ -67,7 +67,7 @@ $(VENV)/.demo: setup.py | $(BIN)/python
 	touch $@
 
 $(VENV)/.gpu: setup.py | $(BIN)/python
-	$(BIN)/pip install -q $$(grep '^torch==' requirements-dev.txt) transformers accelerate -e .
+	$(BIN)/pip install -q $$(grep '^torch==' requirements-dev.txt) transformers accelerate lightning -e .
 	touch $@
 
 # The import compiles the largest libraries once, so that no test or benchmark pays for it.

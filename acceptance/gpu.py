@@ -1,39 +1,26 @@
 """Checks the CUDA and NCCL paths with one worker for each GPU, and prints one line for each. See `make gpu-test`."""
 
 import argparse
-import os
-import signal
 import statistics
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
+import psutil
 import torch
 import torch.distributed as dist
 from flytekit import task
 
 from flytekitplugins_elastic import Elastic, checkpoint, log_metrics, resumable
 
-DEVICE = os.environ.get("GPU_TEST_DEVICE", "cuda")
-"""With "cpu", the same steps check this script itself."""
-IS_CUDA = DEVICE == "cuda"
-CONFIG = Elastic(nproc_per_node="gpu" if IS_CUDA else 2, max_restarts=1)
+from . import gpu_jobs
+from .gpu_jobs import DEVICE, IS_CUDA, die_once, join
+
+CONFIG = Elastic(nproc_per_node="gpu" if IS_CUDA else 3, max_restarts=1, preload=["transformers.trainer"])
 PINNED_COPY_ON_AN_H100 = 0.079
-
-
-def join() -> torch.device:
-    device = torch.device(DEVICE, int(os.environ["LOCAL_RANK"])) if IS_CUDA else torch.device(DEVICE)
-    if IS_CUDA:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if IS_CUDA else "gloo")
-    return device
-
-
-def die_once() -> None:
-    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "0":
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def used_mib() -> int:
@@ -89,34 +76,49 @@ def save_large(gib: float) -> tuple[float, float]:
 
 
 @task(task_config=CONFIG)
-def train_trainer(dies: bool) -> tuple[float, int]:
-    """Gives a sum over the weights, and the step at which its last round began."""
-    import transformers
+def train_with(library: str, dies: bool) -> tuple[str, int]:
+    return gpu_jobs.train(library, dies)
 
-    class Fault(transformers.TrainerCallback):
-        def on_train_begin(self, args, state, control, **_):
-            self.first = state.global_step
 
-        def on_step_end(self, args, state, control, **_):
-            if dies and state.global_step == 30:
+@task(task_config=CONFIG)
+def resume_lightning(gib: float) -> float:
+    """Gives the host memory that a rank takes at the peak of a resume, beyond what it has before and after."""
+    import lightning
+
+    def private_bytes() -> int:
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    def watch() -> None:
+        while not resumed.wait(0.002):
+            sizes.append(private_bytes())
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.nn.Parameter(torch.ones(int(gib * 2**28) // 3))  # AdamW keeps twice as much.
+
+        def setup(self, stage):
+            sizes.append(private_bytes())
+            threading.Thread(target=watch, daemon=True).start()
+
+        def train_dataloader(self):
+            resumed.set()
+            sizes.append(private_bytes())
+            return [0] * 3
+
+        def training_step(self, batch):
+            if self.global_step == 2:
                 die_once()
+            return self.weights.sum()
 
-    transformers.set_seed(0)
-    shape = transformers.GPT2Config(
-        vocab_size=64, n_positions=16, n_embd=32, n_layer=2, n_head=2, eos_token_id=0, bos_token_id=0
-    )
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(64, (256, 16))]
-    with tempfile.TemporaryDirectory() as folder:
-        options = {
-            "max_steps": 40,
-            "save_strategy": "no",
-            "report_to": [],
-            "disable_tqdm": True,
-            "use_cpu": not IS_CUDA,
-        }
-        model, arguments = transformers.GPT2LMHeadModel(shape), transformers.TrainingArguments(folder, **options)
-        resumable(transformers.Trainer(model, arguments, train_dataset=data, callbacks=[fault := Fault()])).train()
-    return sum(each.double().abs().sum().item() for each in model.parameters()), fault.first
+        def configure_optimizers(self):
+            return gpu_jobs.fused(self)
+
+    sizes, resumed = [], threading.Event()
+    trainer = lightning.Trainer(accelerator=DEVICE, max_steps=3, barebones=True)
+    resumable(trainer).fit(Module())
+    return (max(sizes) - max(sizes[0], sizes[-1])) / 2**30
 
 
 def check_restart() -> str:
@@ -136,10 +138,18 @@ def check_save(gib: float) -> str:
     return f"{gib:g} GiB stall {save:.3f} s, a pinned copy {copy:.3f} s (4 GiB on an H100: {PINNED_COPY_ON_AN_H100} s)"
 
 
-def check_trainer() -> str:
-    (expected, _), (weights, first) = train_trainer(dies=False), train_trainer(dies=True)
-    assert first > 0 and abs(weights / expected - 1) < 1e-5, f"from step {first}, it got {weights}, not {expected}"
+def check_library(name: str) -> str:
+    (expected, _), (weights, first) = train_with(library=name, dies=False), train_with(library=name, dies=True)
+    assert first > 0, "it started afresh"
+    assert weights == expected, f"resumed at step {first}, and ended with other weights"
     return f"resumed at step {first}, with the same weights"
+
+
+def check_lightnings_memory(gib: float) -> str:
+    extra = resume_lightning(gib=gib)
+    found = f"{extra:.3f} GiB more host memory for each rank, for a state of {gib:g} GiB"
+    assert extra < gib / 5, found
+    return found
 
 
 def check_caller() -> str:
@@ -150,22 +160,24 @@ def check_caller() -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser("make gpu-test", description=__doc__)
-    parser.add_argument("--gib", type=float, default=4, help="the size of the large save")
+    parser.add_argument("--gib", type=float, default=4, help="the size of the large states")
+    parser.add_argument("--only", default="", help="a word in the names of the checks to run")
     options = parser.parse_args()
     if IS_CUDA and not torch.cuda.device_count():
         parser.error(f"torch {torch.__version__} finds no GPU")
     checks = {
         "warm workers": check_restart,
         "save and load": lambda: check_save(options.gib),
-        "Trainer": check_trainer,
+        **{name: partial(check_library, name) for name in gpu_jobs.JOBS},
+        "Lightning's memory": lambda: check_lightnings_memory(options.gib),
         "caller with CUDA": check_caller,
     }
     lines = []
-    for name, check in checks.items():
+    for name, check in ((name, check) for name, check in checks.items() if options.only in name):
         try:
-            lines.append(f"ok       {name:17} {check()}")
+            lines.append(f"ok       {name:20} {check()}")
         except Exception as error:
-            lines.append(f"failed   {name:17} {error}")
+            lines.append(f"failed   {name:20} {error}")
     print(*lines, sep="\n")
     return int(any(line.startswith("failed") for line in lines))
 

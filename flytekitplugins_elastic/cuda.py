@@ -17,6 +17,9 @@ from .log import logger
 if TYPE_CHECKING:
     import torch
 
+_FOR_EVERY_GPU = 1
+"""cudaHostRegisterPortable."""
+
 
 def count_gpus() -> int:
     import torch
@@ -50,13 +53,13 @@ def wait_for_kernels() -> None:
         sys.modules["torch"].cuda.synchronize(gpu)
 
 
-def pin(address: int, size: int, gpu: torch.device) -> Callable[[], None]:
+def pin(memory: torch.Tensor, gpu: torch.device) -> Callable[[], None]:
     """Lets GPUs write to this host memory directly, about four times as fast. The result undoes that."""
     import torch
 
     runtime = torch.cuda.cudart()
     with torch.cuda.device(gpu):
-        status = int(runtime.cudaHostRegister(address, size, 1))  # Portable: for any other GPU of this process too.
+        status = int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, _FOR_EVERY_GPU))
     if status:
         logger.warning("checkpoint memory cannot be pinned (CUDA error %d), so saves will be slower", status)
         # CUDA keeps the error for the next kernel's launch, and torch has no other way to clear it.
@@ -66,7 +69,7 @@ def pin(address: int, size: int, gpu: torch.device) -> Callable[[], None]:
 
     def unpin() -> None:
         with torch.cuda.device(gpu):
-            runtime.cudaHostUnregister(address)
+            runtime.cudaHostUnregister(memory.data_ptr())
 
     return unpin
 

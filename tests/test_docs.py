@@ -2,6 +2,8 @@
 
 import ast
 import dataclasses
+import filecmp
+import os
 import re
 import shutil
 from pathlib import Path
@@ -27,23 +29,61 @@ def test_code_in_the_docs(name, tmp_path):
     programs.run(programs.write(tmp_path / "wf.py", BLOCKS[name], ""), cwd=tmp_path)
 
 
-def test_the_readme_fine_tunes_a_model(tmp_path):
+KILL_ONCE = """
+import os, signal, transformers
+from acceptance.gpu_jobs import take_the_branches_of_gpus
+
+def step(trainer, *args, take=transformers.Trainer.training_step):
+    assert args[0].device_ids and not args[0].find_unused_parameters
+    if trainer.state.global_step == 6 and os.environ["RANK"] == "1" and os.path.exists("kill"):
+        os.remove("kill")
+        os.kill(os.getpid(), signal.SIGKILL)
+    return take(trainer, *args)
+
+take_the_branches_of_gpus()
+transformers.Trainer.training_step = step
+"""
+
+
+def small_model(folder):
     import tokenizers
     import transformers
-    from safetensors.torch import load_file
 
-    folder = tmp_path / "distilbert/distilgpt2"  # A folder of that name comes before the hub's model.
     words = tokenizers.ByteLevelBPETokenizer()
-    words.train([shutil.copy(str(ROOT / "LICENSE"), tmp_path)], vocab_size=300, special_tokens=["<|endoftext|>"])
+    words.train([str(ROOT / "LICENSE")], vocab_size=300, special_tokens=["<|endoftext|>"])
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<|endoftext|>").save_pretrained(folder)
     shape = transformers.GPT2Config(vocab_size=300, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(shape).save_pretrained(folder)
 
-    output = programs.run(programs.write(tmp_path / "workflow.py", BLOCKS["README-0"], ""), cwd=tmp_path)
-    result = re.findall(r"(?m)^(?:file://)?(/\S+)$", output)[-1]
-    before, after = (load_file(Path(each, "model.safetensors")) for each in (folder, result))
+
+def fine_tune(folder, code=BLOCKS["README-0"], **env):
+    """Gives the output, and the model's file."""
+    shutil.copy(ROOT / "LICENSE", folder)
+    output = programs.run(programs.write(folder / "workflow.py", code, ""), cwd=folder, env=env)
+    return output, Path(re.findall(r"(?m)^(?:file://)?(/\S+)$", output)[-1], "model.safetensors")
+
+
+def test_the_readme_fine_tunes_a_model(tmp_path):
+    from safetensors.torch import load_file
+
+    small_model(folder := tmp_path / "distilbert/distilgpt2")  # A folder of that name comes before the hub's model.
+    before, after = load_file(folder / "model.safetensors"), load_file(fine_tune(tmp_path)[1])
     assert before.keys() == after.keys()
     assert not before["transformer.wte.weight"].equal(after["transformer.wte.weight"])
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("model", ["small", pytest.param("real", marks=pytest.mark.long)])
+def test_the_readme_outlives_a_kill_on_three_ranks_set_up_as_on_gpus(tmp_path, model):
+    if model == "small":
+        small_model(tmp_path / "distilbert/distilgpt2")
+    code = KILL_ONCE + BLOCKS["README-0"].replace("max_steps=steps", "max_steps=steps, activation_checkpointing=True")
+    env = {"FLYTE_ELASTIC_LOCAL_NODES": "3", "PYTHONPATH": f"{ROOT}:{os.environ['PYTHONPATH']}"}
+    _, expected = fine_tune(tmp_path, code, **env)
+    (tmp_path / "kill").touch()
+    output, actual = fine_tune(tmp_path, code, **env)
+    assert re.search(r"(?s)3 workers on 3 nodes.*SIGKILL.*resuming from step [1-6]", output), output
+    assert filecmp.cmp(actual, expected, shallow=False)
 
 
 def anchors(page):

@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -17,7 +18,7 @@ import torch
 from ..log import logger
 from .client.connection import current_client
 from .client.filler import Filler
-from .client.reader import Reader
+from .client.reader import Reader, wanted_keys
 from .client.session import uri_of
 from .format.builder import Path as KeyPath
 from .format.builder import tag_of
@@ -60,7 +61,8 @@ def export(source: str, file: Path, step: int | None, key: str | None) -> None:
         client = current_client()
         resume = client.ask(FindStep(None, uri_of(source), step, 0), Resume)
         reader = Reader(client, resume, is_source=True)
-        state, _ = reader.fill(Key(resume.step, "state"), None, "state", None if key is None else [key], _PlainFiller)
+        select = None if key is None else partial(wanted_keys, [key])
+        state, _ = reader.fill(Key(resume.step, "state"), None, "state", select, _PlainFiller)
         if key is not None:
             if not (isinstance(state, Mapping) and key in state):
                 raise ValueError(f"The state has no key {key!r}.")

@@ -8,18 +8,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from .patches import wrapped
+from .patches import class_names, refuse, wrapped
 from .ranks import world_size
 
 
-def settle_buckets(model: nn.Module) -> None:
+def prepare(model: nn.Module) -> None:
+    """Before the first step. A model that DDP does not wrap needs nothing."""
+    if world_size() > 1 and (ddp := _wrapper_of(model)) is not None:
+        if any(class_names(state) & {"PowerSGDState", "PostLocalSGDState"} for _, state in ddp._comm_hooks):
+            refuse(
+                "DDP's PowerSGD and post-local SGD hooks, whose state is each rank's own", "compress to bf16 instead"
+            )
+        _settle_buckets(ddp)
+
+
+def _settle_buckets(ddp: Any) -> None:
     """Has DDP choose its final buckets now, from a step in which every gradient is zero.
 
     It would choose them after the first real step, which each restart has again. Other buckets round the sums of
     three or more ranks differently.
     """
-    ddp = _wrapper_of(model) if world_size() > 2 else None
-    if ddp is None or ddp.find_unused_parameters or ddp.static_graph or ddp._has_rebuilt_buckets:
+    if world_size() < 3 or ddp.find_unused_parameters or ddp.static_graph or ddp._has_rebuilt_buckets:
         return
     trained = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
     if any(getattr(each, "sparse", None) is True for each in ddp.modules()) or any(p.grad is not None for p in trained):
@@ -30,7 +39,7 @@ def settle_buckets(model: nn.Module) -> None:
 
     syncs, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True
     with wrapped(ddp, "_run_ddp_forward", touch_all), torch.enable_grad():
-        nn.parallel.DistributedDataParallel.forward(ddp).backward()
+        nn.parallel.DistributedDataParallel.forward(ddp, None).backward()  # With `device_ids`, it needs an input.
     ddp.require_backward_grad_sync = syncs
     ddp.zero_grad()
 

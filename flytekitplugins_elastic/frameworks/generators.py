@@ -11,22 +11,24 @@ import msgspec
 import numpy as np
 import torch
 
+from .. import cuda
+
 
 def capture() -> bytes:
     name, keys, *rest = np.random.get_state()
     numpy_state = name, np.asarray(keys).tobytes(), *rest
-    cuda = torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_initialized() else None
-    return msgspec.msgpack.encode((random.getstate(), numpy_state, torch.get_rng_state().numpy().tobytes(), cuda))
+    cpu, *gpus = (state.numpy().tobytes() for state in (torch.get_rng_state(), *cuda.generator_states()))
+    return msgspec.msgpack.encode((random.getstate(), numpy_state, cpu, gpus))
 
 
 def restore(state: bytes) -> None:
-    (version, words, gauss), (name, keys, *rest), cpu, cuda = msgspec.msgpack.decode(state)
+    (version, words, gauss), (name, keys, *rest), cpu, gpus = msgspec.msgpack.decode(state)
     random.setstate((version, tuple(words), gauss))
     numpy_state: Any = name, np.frombuffer(keys, np.uint32), *rest
     np.random.set_state(numpy_state)
     torch.set_rng_state(_as_tensor(cpu))
-    if cuda and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(_as_tensor(cuda))
+    # A checkpoint may have the state of the worker's own GPU alone, or None.
+    cuda.set_generator_states([_as_tensor(each) for each in ([gpus] if isinstance(gpus, bytes) else gpus or ())])
 
 
 @contextmanager

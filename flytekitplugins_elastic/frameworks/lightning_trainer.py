@@ -58,6 +58,7 @@ class _Run:
         self.resumed = self._saver.progress
         self.wrappers: list[tuple[Any, str, Method]] = [
             (trainer._checkpoint_connector, "resume_start", self._load),
+            (trainer.strategy, "load_optimizer_state_dict", self._load_optimizers),
             (trainer.strategy, "process_dataloader", self._follow),
             (self._loop, "reset", self._begin_epoch),
             (trainer.strategy, "on_train_end", self._save_last),
@@ -88,15 +89,24 @@ class _Run:
         if self.resumed is None:
             read_file(*args, **kwargs)
             return
-        trainer, model, optimizers, rest = self._trainer, Box(), Box(), Box()
-        if self._is_sharded:  # Such a strategy loads in place, and takes nothing from the checkpoint for these two.
-            self._saver.load({"model": trainer.lightning_module, "optimizers": [*trainer.optimizers], "trainer": rest})
-            model.contents, optimizers.contents = trainer.lightning_module.state_dict(), []
+        trainer, module = self._trainer, self._trainer.lightning_module
+        if self._is_sharded:  # Such a strategy takes neither the model nor the optimizers from a checkpoint.
+            self._saver.load({"model": module, "optimizers": [*trainer.optimizers]})
         else:
-            self._saver.load({"model": model, "optimizers": optimizers, "trainer": rest})
-        checkpoint = rest.contents | {"state_dict": model.contents, "optimizer_states": optimizers.contents}
+            trainer.precision_plugin.convert_module(module)  # Lightning would do so after loading, which rounds.
+        # The hooks get the saved weights, and these are the module's own tensors wherever the two match.
+        weights, rest = Box(module.state_dict()), Box()
+        self._saver.load({"trainer": rest} if self._is_sharded else {"trainer": rest, "model": weights})
+        checkpoint = {"optimizer_states": [], **rest.contents, "state_dict": weights.contents}
         trainer._checkpoint_connector._loaded_checkpoint = checkpoint
         trainer.should_stop = self.resumed["should_stop"]
+
+    def _load_optimizers(self, from_checkpoint: Method, checkpoint: dict[str, Any]) -> None:
+        """Straight to their devices. They did not exist yet when the rest was loaded."""
+        if self.resumed is None:
+            from_checkpoint(checkpoint)
+        else:
+            self._saver.load({"optimizers": [*self._trainer.optimizers]})
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         refuse_optimizers(trainer.optimizers)
@@ -104,7 +114,7 @@ class _Run:
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if len(self._positions) > 1 and trainer.num_training_batches == float("inf"):
             refuse("several training loaders of which one has no length", "combine them in one loader")
-        ddp.settle_buckets(trainer.strategy.model)
+        ddp.prepare(trainer.strategy.model)
 
     def _begin_epoch(self, reset: Method) -> None:
         """Lightning's own restart guesses where the checkpoint was made, and repeats or drops a validation for it."""
@@ -200,7 +210,8 @@ class _Run:
         for key in ("hyper_parameters", "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type"):
             rest.pop(key, None)  # They may hold any object, and `fit` does not read them.
         rest["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
-        state = {"model": rest.pop("state_dict"), "optimizers": rest.pop("optimizer_states"), "trainer": rest}
+        state = {"model": rest.pop("state_dict"), "optimizers": [*trainer.optimizers], "trainer": rest}
+        rest["optimizer_states"] = [each | {"state": {}} for each in rest.get("optimizer_states", ())]  # For hooks.
         # Any other stop, as for a time limit or on SIGTERM, is one to go on from.
         stops = trainer.should_stop and any(each.stopping_reason.value for each in trainer.early_stopping_callbacks)
         progress = {"batch": batch, "accumulation": trainer.accumulate_grad_batches, "should_stop": stops}

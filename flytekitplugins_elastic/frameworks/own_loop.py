@@ -32,7 +32,7 @@ class LoopState(ABC):
         self._loaders: list[Loader] = []
 
     def _add_model(self, model: nn.Module) -> None:
-        ddp.settle_buckets(model)
+        ddp.prepare(model)
         self._models.append(model)
 
     def _add_optimizer(self, optimizer: Any) -> None:

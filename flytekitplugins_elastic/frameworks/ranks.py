@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import cuda
 from ..checkpoint.format import layout
 from ..checkpoint.format.tree import Flat
 from ..system import memory_file
@@ -56,4 +57,5 @@ def unpack(rows: torch.Tensor) -> tuple[Any, bool]:
 
 
 def _device() -> torch.device:
-    return torch.device("cpu" if "gloo" in str(dist.get_backend()) or not torch.cuda.is_initialized() else "cuda")
+    gpus = [] if "gloo" in str(dist.get_backend()) else cuda.gpus_in_use()
+    return gpus[0] if gpus else torch.device("cpu")

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
+from .. import cuda
 from ..checkpoint.client.session import current_session
 from ..engine.worker.failures import SetupError
 from ..log import logger
@@ -39,7 +38,7 @@ class Pace:
 
 
 class Box:
-    """Takes whatever was saved in its place, without the checks for tensors that are filled in place."""
+    """Takes whatever was saved in its place. Tensors of `contents` that match the saved ones are filled in place."""
 
     def __init__(self, contents: Any = None) -> None:
         self.contents = contents
@@ -57,8 +56,8 @@ class Saver:
         if _has_trained:  # After a restart, the first would resume from the second's step.
             refuse("a second training run in one task", "give each run a task of its own")
         _has_trained, self._library, self._session = True, library, current_session()
-        saved = self._session.load_keys({"resumable", "ranks"})
-        if saved is not None and saved.get("resumable", {}).get("library") != library:
+        saved = self._session.load_keys({"resumable": {}, "ranks": None})
+        if saved is not None and saved["resumable"].get("library") != library:
             raise SetupError(
                 f"This job has a checkpoint that is not from a resumable Trainer of {library}: "
                 "do not call checkpoint.save beside resumable, and give each kind of run its own checkpoint_path."
@@ -73,7 +72,7 @@ class Saver:
         self._cost = 0.0
 
     def load(self, into: dict[str, Any]) -> None:
-        self._session.load(into | {"resumable": Box(), "ranks": Box()})
+        self._session.load_keys(into)
 
     def is_due(self, step: int) -> bool:
         """The step that a worker starts from is saved already, or needs no saving."""
@@ -82,8 +81,7 @@ class Saver:
 
     def save(self, step: int, describe: Callable[[], tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]) -> None:
         """`describe` gives the shared state, the progress, and this rank's own state."""
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # The kernels that are still queued belong to the step's time.
+        cuda.wait_for_kernels()  # The kernels that are still queued belong to the step's time.
         began = time.perf_counter()
         last_step, last_time = self._last or (step, began)
         state, progress, own = describe()

@@ -146,7 +146,7 @@ class _Run(TrainerCallback):
         trainer = self._trainer
         refuse_optimizers([self._optimizer])
         self._model = adapters.savable(trainer.model)
-        ddp.settle_buckets(trainer.model_wrapped)
+        ddp.prepare(trainer.model_wrapped)
         if self.resumed:
             self._restore()
 

@@ -12,6 +12,7 @@ import trainers
 from torch.utils.data import DataLoader
 
 from flytekitplugins_elastic import ElasticSampler, checkpoint, progress, resumable
+from flytekitplugins_elastic.checkpoint.client import filler
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import lightning_trainer, saver, transformers_trainer
 from flytekitplugins_elastic.system import memory_file
@@ -165,6 +166,16 @@ def test_a_scaler_is_restored():
         return result | {"scale": scaler.get_scale()}
 
     assert assert_same_after_restarts(train, lightning_trainer.make_resumable)["scale"] == 16
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+def test_lightning_loads_in_place_and_in_the_precision_that_it_trains_in(precision, monkeypatch):
+    train = partial(trainers.with_lightning, size=8, max_epochs=2, precision=precision)
+    assert_same_after_restarts(train, lightning_trainer.make_resumable)
+    copied, copy = [], filler.Filler.data
+    monkeypatch.setattr(filler.Filler, "data", lambda *args: copied.append(tensor := copy(*args)) or tensor)
+    with_restarts(partial(train, lightning_trainer.make_resumable))
+    assert max(tensor.numel() for tensor in copied if tensor.is_floating_point()) == 1
 
 
 def test_the_trainers_own_checkpoint_applies_to_the_first_start(base, tmp_path):

@@ -70,7 +70,7 @@ def loss_of(model, batch):
 
 def digest(model):
     tensors = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.state_dict().values())
-    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+    return hashlib.sha256(b"".join(tensor.double().numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
 def gpt2(folder):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,14 +24,14 @@ class Filler(Builder):
     Call `fill`, then load the pieces of `dtensors`, then call `finish`.
     """
 
-    def __init__(self, views: Sequence[torch.Tensor], joins_shards: bool) -> None:
+    def __init__(self, views: Sequence[torch.Tensor], is_source: bool) -> None:
         super().__init__(views)
         self.dtensors: dict[int, torch.Tensor] = {}
         self.homeless: list[Path] = []
         """Saved tensors that `into` had no place for."""
         self.unfilled: list[Path] = []
         """Tensors and objects of `into` that the checkpoint has nothing for."""
-        self._joins_shards = joins_shards
+        self._is_source = is_source
         self._copies: dict[int, torch.Tensor] = {}
         self._filled_from: dict[tuple[Any, ...], int] = {}
         self._loads: list[tuple[Callable[[Any], object], Any, Path]] = []
@@ -74,7 +75,7 @@ class Filler(Builder):
         if node[0] != "dtensor":
             built: torch.Tensor = super().tensor(node, path)
             return built
-        if not self._joins_shards:
+        if not self._is_source:
             raise ValueError(
                 f"{path_text(path)} was saved as a DTensor, and `into` has no tensor there: "
                 "use checkpoint.load(into=state), with the model and the optimizer themselves in the state."
@@ -147,14 +148,18 @@ class Filler(Builder):
     def _fill_object(self, node: Any, own: Any, path: Path) -> Any:
         was_in_object, self._is_in_object = self._is_in_object, True
         target = unwrap(own) if isinstance(own, nn.Module) else own
+        load = target.load_state_dict
         if isinstance(target, nn.Module) and tag_of(node) in MAPPINGS:
             state = self._module_state(node, target.state_dict(), path)
         elif isinstance(target, torch.optim.Optimizer) and tag_of(node) in MAPPINGS:
             state = self.fill(node, self._optimizer_places(node, target, path), path)
+            load = (
+                load if self._is_source else partial(_load_without_casts, target)
+            )  # Another job may have other dtypes.
         else:  # A loader's state_dict starts its workers, so it is called only to see where tensors go.
             state = self.fill(node, target.state_dict() if _has_tensors(node) else None, path)
         self._is_in_object = was_in_object
-        self._loads.append((target.load_state_dict, state, path))
+        self._loads.append((load, state, path))
         return own
 
     def _module_state(self, node: list[Any], places: dict[str, Any], path: Path) -> Any:
@@ -170,8 +175,7 @@ class Filler(Builder):
     def _optimizer_places(self, node: list[Any], optimizer: torch.optim.Optimizer, path: Path) -> dict[str, Any]:
         """A new optimizer has no state yet. What was saved in the shape of its parameter is sharded as that is."""
         places = optimizer.state_dict()
-        numbers = (number for group in places["param_groups"] for number in group["params"])
-        parameters = dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=True))
+        parameters = _numbered_parameters(optimizer, places)
         states = {number: dict(state) for number, state in places["state"].items()}
         for number, state in self._items(self._items(node, path).get("state"), path).items():
             for name, item in self._items(state, path).items() if number in parameters else ():
@@ -190,13 +194,25 @@ class Filler(Builder):
 
 
 def only_keys(node: Any, wanted: Container[Any]) -> Any:
-    """The part of a saved dict whose keys are wanted."""
-    if tag_of(node) not in MAPPINGS:
-        return node
-    pairs = [(key, item) for key, item in zip(node[1], node[2], strict=True) if type(key) is list or key in wanted]
-    if not pairs:
-        raise ValueError(f"The checkpoint has none of the keys that are asked for. Its own are {node[1][:10]}.")
-    return [node[0], [key for key, _ in pairs], [item for _, item in pairs], node[3]]
+    """The part of a saved dict whose keys are wanted. Any other value has no such part."""
+    tag, keys, items, metadata = node if tag_of(node) in MAPPINGS else ("dict", [], [], None)
+    pairs = [(key, item) for key, item in zip(keys, items, strict=True) if type(key) is list or key in wanted]
+    return [tag, [key for key, _ in pairs], [item for _, item in pairs], metadata]
+
+
+def _load_without_casts(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """torch casts a state to its parameter's dtype, which rounds the float32 moments that some keep for bfloat16."""
+    optimizer.load_state_dict(state)
+    for number, parameter in _numbered_parameters(optimizer, state).items():
+        loaded = optimizer.state.get(parameter, {})
+        for name, saved in state["state"].get(number, {}).items():
+            if isinstance(saved, torch.Tensor) and getattr(loaded.get(name), "dtype", saved.dtype) != saved.dtype:
+                loaded[name] = saved.to(loaded[name].device)
+
+
+def _numbered_parameters(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[Any, torch.Tensor]:
+    numbers = (number for group in state["param_groups"] for number in group["params"])
+    return dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=True))
 
 
 def _has_tensors(node: Any) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,29 +27,26 @@ class Reader:
             raise ValueError("This checkpoint has DTensors: use checkpoint.load(into=state), with the state as saved.")
         return self.read(Key(self._step, "state"), into, "state")
 
-    def read_keys(self, keys: Container[str]) -> dict[str, Any]:
-        with self._borrowed(Key(self._step, "state")) as fd:
-            skeleton, views = layout.read_views(fd)
-            items = zip(skeleton[1], skeleton[2], strict=True) if tag_of(skeleton) in MAPPINGS else ()
-            filler = Filler(views, joins_shards=False)
-            return {key: filler.build(node, ("state",)) for key, node in items if type(key) is str and key in keys}
+    def read_keys(self, into: dict[str, Any]) -> dict[str, Any]:
+        self.fill(Key(self._step, "state"), into, "state", lambda node: only_keys(node, into))
+        return into
 
     def read(self, key: Key, into: Any, name: str) -> Any:
         if into is None and not (key.kind == "state" and "shard" in self._step.kinds):
             return self._copy_of(key, name)
         is_partial = self._is_source and isinstance(into, Mapping) and into and not classes.is_stateful(into)
-        state, filler = self.fill(key, into, name, into if is_partial else None)
+        state, filler = self.fill(key, into, name, partial(wanted_keys, into) if is_partial else None)
         if into is not None and self._client.rank == 0:
             _warn_of_gaps(filler)
         return state
 
     def fill(
-        self, key: Key, into: Any, name: str, keys: Container[Any] | None, kind: type[Filler] = Filler
+        self, key: Key, into: Any, name: str, select: Callable[[Any], Any] | None, kind: type[Filler] = Filler
     ) -> tuple[Any, Filler]:
         with self._borrowed(key) as fd, torch.no_grad():
             skeleton, views = layout.read_views(fd)
-            filler = kind(views, joins_shards=self._is_source)
-            state = filler.fill(skeleton if keys is None else only_keys(skeleton, keys), into, (name,))
+            filler = kind(views, self._is_source)
+            state = filler.fill(select(skeleton) if select else skeleton, into, (name,))
         if filler.dtensors:
             from .sharded import load_pieces
 
@@ -77,6 +75,14 @@ class Reader:
             server.ask(Borrow(key, self._folder))
             yield server.fds[0]
             server.ask(Release())
+
+
+def wanted_keys(keys: Container[Any], node: Any) -> Any:
+    if tag_of(node) not in MAPPINGS:
+        return node
+    if not (wanted := only_keys(node, keys))[1]:
+        raise ValueError(f"The checkpoint has none of the keys that are asked for. Its own are {node[1][:10]}.")
+    return wanted
 
 
 def _warn_of_gaps(filler: Filler) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -61,10 +61,10 @@ class Session:
         self._may_go_back |= is_chosen
         return state
 
-    def load_keys(self, keys: Container[str]) -> dict[str, Any] | None:
-        """Those of these keys that the newest state has, without the cost of the rest."""
+    def load_keys(self, into: dict[str, Any]) -> dict[str, Any] | None:
+        """As `load`, without the cost of the keys that `into` lacks. Those that were not saved stay as they are."""
         resume = self._find(None, None)
-        return Reader(self.client, resume).read_keys(keys) if resume else None
+        return Reader(self.client, resume).read_keys(into) if resume else None
 
     def load_per_rank(self, into: Any = None, source: Any = None, step: int | None = None) -> Any:
         resume = self._chosen if self._chosen and source is None and step is None else self._find(source, step)
@@ -126,7 +126,7 @@ class Session:
                     small_parts[kind] = self._as_bytes(kind, packed)
                 else:
                     reserved = server.ask(m.Reserve(saved.key(kind, self.client.rank), packed.size), m.Reserved)
-                    self._target(reserved, server.fds[0], packed.size).write(packed)
+                    self._target(reserved, server.fds[0], packed.layout.end).write(packed)
             server.send(m.Commit(saved, self.client.rank, small_parts))
             if saved.has_ranked_parts:
                 server.await_answer()

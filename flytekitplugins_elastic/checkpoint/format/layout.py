@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import io
 import json
 import math
 import mmap
@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ...log import logger
-from ...system import map_file, memory_at, memory_file, populate, read_into
+from ... import cuda
+from ...system import OwnOffset, map_file, memory_at, memory_file, populate, read_into
 from .builder import Builder
 from .leaves import dtype_named
 from .tree import Flat
@@ -64,22 +64,22 @@ class Packed:
 
 
 class Target:
-    """A memory file that is written again and again."""
+    """A memory file that is written again and again. It serves every value whose tensors fit in its `capacity`."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, may_pin: bool = True) -> None:
         self.capacity = os.fstat(fd).st_size
-        self._memory = map_file(fd, self.capacity)
+        self._file, self._memory = OwnOffset(os.dup(fd), owns_fd=True), map_file(fd, self.capacity)
         self._layout: Layout | None = None
         self._views: list[torch.Tensor] = []
-        self._is_pinned = False
+        self._may_pin = may_pin
 
-    def write(self, packed: Packed) -> None:
+    def write_tensors(self, packed: Packed) -> None:
         layout, sources = packed.layout, packed.tensors
         if len(layout.own) < len(sources):
             sources = [sources[index] for index in layout.own]
-        gpus = {source.device for source in sources if source.is_cuda} if torch.cuda.is_initialized() else set()
-        if gpus and not self._is_pinned:
-            self._pin(next(iter(gpus)))
+        gpus = [*dict.fromkeys(each.device for each in sources if each.is_cuda)] if cuda.is_initialized() else []
+        if gpus and self._may_pin:
+            self._pin(gpus[0])
         with torch.inference_mode():
             if layout is not self._layout:
                 self._layout, self._views = layout, [_view(self._memory, layout.entries[i]) for i in layout.own]
@@ -90,35 +90,33 @@ class Target:
                     view.copy_(source, bool(gpus) and source.is_cuda)
                 except (NotImplementedError, RuntimeError):
                     _as_bits(view).copy_(_as_bits(source))
-        for gpu in gpus:
-            torch.cuda.current_stream(gpu).synchronize()
-        self._memory[layout.end : packed.size] = packed.header
+        cuda.wait_for_copies(gpus)
         _PREAMBLE.pack_into(self._memory, 0, layout.end, len(packed.header))
 
+    def write(self, packed: Packed) -> None:
+        """The header goes past the mapping, so one that grows with a log needs no new mapping and no new pin."""
+        self.write_tensors(packed)
+        with io.BufferedWriter(OwnOffset(self._file.fd)) as file:
+            file.seek(packed.layout.end)
+            file.write(packed.header)
+
     def _pin(self, gpu: torch.device) -> None:
-        """The GPU then writes here directly, about four times as fast."""
-        self._is_pinned = True
-        runtime, whole = torch.cuda.cudart(), torch.frombuffer(self._memory, dtype=torch.uint8)
-        if status := int(runtime.cudaHostRegister(whole.data_ptr(), self.capacity, 0)):
-            logger.warning("checkpoint memory cannot be pinned (CUDA error %d), so saves will be slower", status)
-            # CUDA keeps the error for the next kernel's launch, and torch has no other way to clear it.
-            with contextlib.suppress(RuntimeError):
-                torch.ones(1, device=gpu)
-        else:
-            weakref.finalize(self, lambda: runtime.cudaHostUnregister(whole.data_ptr())).atexit = False
+        self._may_pin = False
+        whole = torch.frombuffer(self._memory, dtype=torch.uint8)
+        weakref.finalize(self, cuda.pin(whole, gpu)).atexit = False
 
 
 class Scratch(Target):
-    """A target in this process's own memory."""
+    """A target in this process's own memory, for values that are too small to be worth pinning."""
 
     def __init__(self, capacity: int) -> None:
         with open(memory_file("scratch"), "rb+") as file:
             file.truncate(capacity)
-            super().__init__(file.fileno())
+            super().__init__(file.fileno(), may_pin=False)
 
     def to_bytes(self, packed: Packed) -> bytes:
-        self.write(packed)
-        return self._memory[: packed.size]
+        self.write_tensors(packed)
+        return self._memory[: packed.layout.end] + packed.header
 
 
 class Copy:
