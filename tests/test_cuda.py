@@ -193,9 +193,8 @@ def test_lightning_gives_each_worker_its_own_gpu(monkeypatch, gpus, workers):
         monkeypatch.setattr(package.accelerators.cuda, "num_cuda_devices", lambda: gpus)
     variables = {"LOCAL_WORLD_SIZE": workers, "GROUP_WORLD_SIZE": 2, "WORLD_SIZE": 2 * workers, "GROUP_RANK": 1}
     variables |= {"RANK": 2 * workers - 1, "LOCAL_RANK": workers - 1, "FLYTE_ELASTIC_MAX_NODES": 2}
-    monkeypatch.setattr(
-        os, "environ", os.environ | {"TORCHELASTIC_RUN_ID": "a"} | {k: str(v) for k, v in variables.items()}
-    )
+    for name, value in (variables | {"TORCHELASTIC_RUN_ID": "job"}).items():
+        monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(lightning.fabric.utilities.rank_zero_only, "rank", 0)  # The strategy sets it for good.
     trainer = lightning.Trainer(barebones=True)
     lightning_strategy.fit_to_the_job(trainer)

@@ -16,9 +16,7 @@ def prepare(model: nn.Module) -> None:
     """Before the first step. A model that DDP does not wrap needs nothing."""
     if world_size() > 1 and (ddp := _wrapper_of(model)) is not None:
         if any(class_names(state) & {"PowerSGDState", "PostLocalSGDState"} for _, state in ddp._comm_hooks):
-            refuse(
-                "DDP's PowerSGD and post-local SGD hooks, whose state is each rank's own", "compress to bf16 instead"
-            )
+            refuse("DDP's PowerSGD and post-local SGD hooks, which keep a state on each rank", "compress to bf16")
         _settle_buckets(ddp)
 
 

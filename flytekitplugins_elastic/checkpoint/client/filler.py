@@ -153,9 +153,8 @@ class Filler(Builder):
             state = self._module_state(node, target.state_dict(), path)
         elif isinstance(target, torch.optim.Optimizer) and tag_of(node) in MAPPINGS:
             state = self.fill(node, self._optimizer_places(node, target, path), path)
-            load = (
-                load if self._is_source else partial(_load_without_casts, target)
-            )  # Another job may have other dtypes.
+            if not self._is_source:  # Another job's weights may have had another dtype.
+                load = partial(_load_without_casts, target)
         else:  # A loader's state_dict starts its workers, so it is called only to see where tensors go.
             state = self.fill(node, target.state_dict() if _has_tensors(node) else None, path)
         self._is_in_object = was_in_object
