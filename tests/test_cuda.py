@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import re
 import sys
 from pathlib import Path
