@@ -61,7 +61,9 @@ def any_filesystem(uri: str) -> Any:
     if flytekit := sys.modules.get("flytekit"):
         return flytekit.FlyteContextManager.current_context().file_access.get_filesystem_for_path(uri, **options)
     if (flyte2 := sys.modules.get("flyte.storage")) and "://" in uri:  # It has replaced fsspec's stores.
-        return flyte2.get_underlying_filesystem(path=uri, asynchronous=False)
+        from .obstore_adapter import adapted
+
+        return adapted(flyte2.get_underlying_filesystem(path=uri, asynchronous=False))
     return fsspec.url_to_fs(uri, **options)[0]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -21,6 +22,13 @@ PATIENCE = 300.0
 """How long an outage is waited out, when the job cannot go on without the store."""
 REMINDER_INTERVAL = 30.0
 _LASTING = (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError, ImportError, ValueError)
+_REFUSED = (401, 403)
+_REFUSAL_TEXT = re.compile(r"^Forbidden: |status code: 40[13] |\(InvalidToken\)")
+"""gcsfs's plain OSError, obstore's failed listing, and S3's answer to a wrong session token, whose status is 400."""
+
+
+class StoreTimeoutError(CheckpointError):
+    """An outage has lasted for longer than it is waited out."""
 
 
 class BlobStore:
@@ -69,6 +77,8 @@ class BlobStore:
             raise
         except Exception as error:
             why = " ".join(f"{type(error).__name__}: {error}".split())
+            if _is_refusal(error):
+                raise CheckpointError(f"cannot {verb} {uri}: permission denied: {why}") from None
             kind = CheckpointError if isinstance(error, _LASTING) else StoreOutageError
             raise kind(f"cannot {verb} {uri}: {why}") from None
         finally:
@@ -78,6 +88,22 @@ class BlobStore:
         if (store := tuple(urlsplit(uri)[:2])) not in self._filesystems:
             self._filesystems[store] = self._open(uri)
         return self._filesystems[store]
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Only s3fs raises `PermissionError`, and not always. Each library keeps the HTTP status somewhere else."""
+    response = getattr(error, "response", None)
+    statuses = (
+        getattr(error, "code", None),  # gcsfs
+        getattr(error, "status_code", None),  # adlfs
+        response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None,  # s3fs
+    )
+    return (
+        any(status in _REFUSED for status in statuses)
+        or type(error).__name__ in ("PermissionDeniedError", "UnauthenticatedError")  # obstore
+        or bool(_REFUSAL_TEXT.search(str(error)))
+        or (error.__cause__ is not None and _is_refusal(error.__cause__))
+    )
 
 
 async def patiently(attempt: Callable[[], Awaitable[T]], quietly: bool = False) -> T:
@@ -90,5 +116,5 @@ async def patiently(attempt: Callable[[], Awaitable[T]], quietly: bool = False) 
                 logger.warning("waiting for the blob store: %s", error)
                 next_reminder = now + REMINDER_INTERVAL
             if now > began + PATIENCE:
-                raise CheckpointError(f"Gave up on the blob store after {PATIENCE:g} s: {error}") from None
+                raise StoreTimeoutError(f"Gave up on the blob store after {PATIENCE:g} s: {error}") from None
         await asyncio.sleep(min(5, 0.2 + (now - began) / 2))
