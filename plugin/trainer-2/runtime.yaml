@@ -20,6 +20,8 @@ spec:
             spec:
               # Pods that die, summed over the job. A worker that restarts inside its pod does not count.
               backoffLimit: 30
+              # With this, Kubernetes replaces a pod only once it has failed, which one on an unreachable node does not.
+              # Delete such a node, or taint it: docs/torchrun.md has the command.
               podFailurePolicy:
                 rules:
                   # First, since a pod that is evicted or pre-empted may exit with any code.

@@ -110,7 +110,7 @@ def test_etcds_flags_form_a_cluster_of_three(kube, tmp_path):
         assert "unhealthy" in kube.cli("doctor", "--etcd", probes[1].removesuffix("/health")).stdout
 
 
-def test_the_trainer_2_runtime_makes_a_valid_job_that_heeds_our_exit_codes(kube):
+def test_the_trainer_2_runtime_makes_a_valid_job_that_heeds_our_exit_codes(kube, tmp_path):
     """Its own CRD is not at hand, so this sends the Job that JobSet would make of it."""
     runtime = yaml.safe_load((ROOT / "plugin/trainer-2/runtime.yaml").read_text())
     (replicated,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
@@ -119,3 +119,9 @@ def test_the_trainer_2_runtime_makes_a_valid_job_that_heeds_our_exit_codes(kube)
     job = kube.request("POST", path, {"metadata": {"name": "job"}, "spec": spec})
     (rule,) = (each for each in job["spec"]["podFailurePolicy"]["rules"] if each["action"] == "FailJob")
     assert rule["onExitCodes"]["values"] == [WRONG_USAGE, JOB_FAILED]
+    # Once the API allows this, the runtime should ask for it: a pod on an unreachable node would then be replaced.
+    eager = {"metadata": {"name": "job"}, "spec": spec | {"podReplacementPolicy": "TerminatingOrFailed"}}
+    manifest = tmp_path / "job.yaml"
+    manifest.write_text(yaml.safe_dump({"apiVersion": "batch/v1", "kind": "Job", **eager}))
+    with pytest.raises(AssertionError, match='podReplacementPolicy.*supported values: "Failed"'):
+        kube.kubectl("-n", "team", "create", "--dry-run=server", "-f", manifest)
