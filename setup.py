@@ -40,6 +40,7 @@ setup(
         "kubernetes>=30",
         "msgspec>=0.19",
         "numpy>=1.26",
+        "nvidia-ml-py>=12",
         "psutil>=5.9",
         "safetensors>=0.4",
         "torch>=2.9,<2.15",

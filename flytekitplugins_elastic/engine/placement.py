@@ -24,7 +24,7 @@ from ..sockets import LOOPBACK, free_port
 from .agent.environment import count_workers, node_environment
 from .agent.local_etcd import find_etcd
 from .output import Output
-from .spec import JoinSpec, Spec
+from .spec import JoinSpec, NodeSetupError, Spec
 from .worker.failures import SetupError
 
 LOCAL_NODES = "FLYTE_ELASTIC_LOCAL_NODES"
@@ -88,7 +88,7 @@ class Placement:
 
     def check_fitness(self) -> None:
         if self.problem:
-            raise SetupError(self.problem)
+            raise NodeSetupError(self.problem)
 
 
 def place(setting: Setting) -> Placement:
@@ -162,10 +162,10 @@ def as_one_node(setting: Setting, operator: OperatorEnvironment, job_id: str) ->
     if isinstance(nproc, int):  # For a word, the operator's number only stands in.
         nproc = operator.nproc or nproc
     try:
-        workers, problem = count_workers(nproc), ""
-    except SetupError as error:
-        workers, problem = 1, str(error)
-    spec = _spec(setting, join, workers, node_environment(workers, setting.variables))
+        (workers, device), problem = count_workers(nproc), ""
+    except NodeSetupError as error:
+        workers, device, problem = 1, None, str(error)
+    spec = _spec(setting, replace(join, device=device), workers, node_environment(workers, setting.variables))
     if operator.pod_name and setting.attempt:
         spec = replace(spec, life_record=f"/dev/shm/flyte-elastic-{job_id}-{operator.pod_number}")
     return Placement(spec, is_local=False, problem=problem)
@@ -201,7 +201,8 @@ def as_whole_job(setting: Setting, job_id: str) -> Placement:
     if nodes.max > 1 and os.environ.get(LOCAL_NODES):
         count = parse_count(LOCAL_NODES, os.environ[LOCAL_NODES], least=1)
     nproc = parse_nproc(config.nproc_per_node)
-    workers = count_workers(nproc) if isinstance(nproc, int) else max(1, count_workers(nproc) // count)
+    total, device = count_workers(nproc)
+    workers = total if isinstance(nproc, int) else max(1, total // count)
     gpus = _share_gpus(count, workers, setting.wants_gpus or nproc in ("gpu", "auto"))
     if count > 1 and count * workers > MAX_LOCAL_WORKERS:
         raise SetupError(_too_many(count, workers, f"the limit is {MAX_LOCAL_WORKERS}"))
@@ -227,6 +228,7 @@ def as_whole_job(setting: Setting, job_id: str) -> Placement:
         needs_first_node=True,
         hosts_store=True,
         local_addr=LOOPBACK,
+        device=device,
     ).configured({k: v for k, v in config.rdzv_configs.items() if k not in ("is_host", "rank")}, os.environ)
     env = node_environment(count * workers, setting.variables)
     if nodes.max == 1:

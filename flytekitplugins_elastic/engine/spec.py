@@ -16,13 +16,17 @@ from ..config import BUILT_IN_BACKENDS, NodeRange, Timeouts
 from ..log import logger
 from .output import Output
 from .protocol.events import Event, Readings
-from .protocol.messages import Failure
+from .protocol.messages import Device, Failure
 from .protocol.node_io import ExitKind
 from .worker import transport
-from .worker.failures import unwrap
+from .worker.failures import SetupError, unwrap
 
 OWN_FOLDER = "FLYTE_ELASTIC_NODE_FOLDER"
 """The variable that gives workers their node's `own_folder`."""
+
+
+class NodeSetupError(SetupError):
+    """This node cannot start now, through no fault of the task. Another node, or a later start, may."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class JoinSpec:
     """For the same reason, node 0 is not excluded for its failures."""
     awaits_every_number: bool = False
     """After a success, the leader stays for nodes that have yet to come, since nothing else would tell them."""
+    device: Device | None = None
 
     def configured(self, configs: Mapping[str, Any], env: Mapping[str, str]) -> JoinSpec:
         """With what `rdzv_configs` and the variables say. Another handler's keys are its own business."""

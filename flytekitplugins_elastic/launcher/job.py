@@ -8,7 +8,7 @@ import shlex
 import socket
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -45,7 +45,6 @@ def job_of(flags: argparse.Namespace, words: Sequence[str]) -> tuple[Spec, Work]
         config = replace(config, start_method="forkserver")
     setting = Setting(flags.script, config, WORKER_LIBRARIES, any_filesystem, is_program=True)
     placement = _place(flags, words, setting, nodes)
-    placement.check_fitness()
     spec, join = placement.spec, placement.spec.join
     if flags.shutdown_timeout:
         join = replace(join, grace=min(parse_count("--shutdown-timeout", flags.shutdown_timeout), LONGEST_WAIT))
@@ -53,9 +52,15 @@ def job_of(flags: argparse.Namespace, words: Sequence[str]) -> tuple[Spec, Work]
     claimant = join.job_id if flags.rdzv_id or not join.endpoint else f"{join.job_id}@{join.endpoint}"
     path = flags.checkpoint_path
     blob = setting.lasting(path and (path.rstrip("/") if "://" in path else os.path.abspath(path)), claimant)
-    spec = replace(spec, join=join, blob=blob, role=flags.role, output=TorchrunOutput.parse(flags, join.job_id))
+    output = TorchrunOutput.parse(flags, join.job_id)
+    spec = replace(spec, join=join, blob=blob, role=flags.role, output=output, outlasts_setup_errors=True)
     arguments = [*(["--local-rank=${local_rank}"] if flags.pass_local_rank else []), *flags.arguments]
-    return spec, Work(lambda: partial(program.run_with_macros, arguments))
+
+    def prepare() -> Callable[[], object]:
+        placement.check_fitness()  # After it has joined, so that the job can go on without it.
+        return partial(program.run_with_macros, arguments)
+
+    return spec, Work(prepare)
 
 
 def _nodes(flags: argparse.Namespace) -> NodeRange:

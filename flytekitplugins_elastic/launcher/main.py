@@ -14,6 +14,7 @@ from ..checkpoint.format.location import BlobLocation, write_whole
 from ..engine import Outcome
 from ..engine.protocol.blame import explain
 from ..engine.protocol.messages import Failure
+from ..engine.spec import NodeSetupError
 from ..engine.worker.failures import SetupError
 from ..log import logger
 from ..report.reporter import Reporter, chosen_events_file
@@ -22,17 +23,20 @@ from . import flags, job
 JOB_FAILED = 70
 """The job has failed for good, so starting this pod again would not help."""
 WRONG_USAGE = 2
+"""A scheduler may fail the whole job for it, so it is never for one node's trouble."""
 
 
 def main(words: Sequence[str]) -> int:
     parsed = flags.parse(words)
     try:
         spec, work = job.job_of(parsed, words)
-        sink = _Sink(Path(parsed.report) if parsed.report else None, spec.join.ledger)
-        outcome = engine.run(spec, work, sink)
     except (ValueError, SetupError) as error:
-        print(f"flyte-elastic run: error: {error}", file=sys.stderr)
-        return WRONG_USAGE
+        return _refuse(error, 1 if isinstance(error, NodeSetupError) else WRONG_USAGE)
+    sink = _Sink(Path(parsed.report) if parsed.report else None, spec.join.ledger)
+    try:
+        outcome = engine.run(spec, work, sink)
+    except SetupError as error:
+        return _refuse(error, 1)
     if outcome.kind in ("interrupted", "evicted", "left"):
         return {"interrupted": 128 + signal.SIGINT, "evicted": 128 + signal.SIGTERM, "left": 1}[outcome.kind]
     if failure := outcome.failure or sink.stored_failure:
@@ -41,6 +45,11 @@ def main(words: Sequence[str]) -> int:
     if not sink.has_seen_a_round:
         logger.info("the job %s had finished before this node came", spec.join.job_id)
     return 0
+
+
+def _refuse(error: Exception, status: int) -> int:
+    print(f"flyte-elastic run: error: {error}", file=sys.stderr)
+    return status
 
 
 class _Sink(Reporter):

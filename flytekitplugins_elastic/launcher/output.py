@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import os
 import re
 import socket
@@ -13,9 +14,11 @@ from dataclasses import dataclass, field
 
 from ..config import parse_count
 from ..engine.output import Output, Route, Routes, WorkerPlace
+from ..engine.spec import NodeSetupError
 
 _PREFIX = "[${role_name}${local_rank}]:"
 _EVERY_RANK = -1
+_DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EROFS)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class TorchrunOutput(Output):
                 os.makedirs(flags.log_dir or tempfile.gettempdir(), exist_ok=True)
                 folder = os.path.abspath(tempfile.mkdtemp(prefix=f"{job_id.replace('/', '-')}_", dir=flags.log_dir))
             except OSError as error:
-                raise ValueError(f"--log-dir={flags.log_dir!r} cannot be written: {error.strerror}.") from None
+                kind = NodeSetupError if error.errno in _DISK_TROUBLE else ValueError
+                raise kind(f"--log-dir={flags.log_dir!r} cannot be written: {error.strerror}.") from None
         template = string.Template(os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or _PREFIX)
         prefix = template.safe_substitute(role_name=flags.role, hostname=socket.gethostname())
         return cls(run_folder=folder, redirects=redirects, tee=tee, local_ranks=local_ranks, prefix=prefix)

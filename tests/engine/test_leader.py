@@ -1,8 +1,19 @@
 """Rules of the leader that the simulator's schedules are too short for."""
 
+from msgspec.structs import replace
+
 from flytekitplugins_elastic.engine.protocol import leader
 from flytekitplugins_elastic.engine.protocol.leader_io import LeaderRules
-from flytekitplugins_elastic.engine.protocol.messages import Node, NodeStatus, Phase, Report, Stage
+from flytekitplugins_elastic.engine.protocol.messages import (
+    JobCounters,
+    Node,
+    NodeStatus,
+    Offer,
+    Phase,
+    Report,
+    Stage,
+    View,
+)
 from flytekitplugins_elastic.engine.protocol.roll_call import Answered
 from flytekitplugins_elastic.engine.protocol.timers import Now
 
@@ -16,3 +27,29 @@ def test_nodes_that_are_still_importing_are_not_timed_out_with_the_absent():
         return leader.step(RULES, state, [], Now(60, 0))[0].view.phase
 
     assert [phase_after_a_minute(1), phase_after_a_minute(2)] == [Phase.CLOSING, Phase.GATHERING]
+
+
+def ready(number, device, offer="first", counters=JobCounters()):  # noqa: B008 - It is frozen.
+    node = Node(str(number), f"worker-{number}", number, device=device)
+    return Report(node, NodeStatus(Stage.READY, Offer(f"{number} {offer}")), counters)
+
+
+def members_after(*steps):
+    """Of the round that runs once each step's events have been followed by the last call."""
+    rules = replace(RULES, min_nodes=1, join_timeout=600)
+    state = leader.begin(rules, "0")
+    for index, events in enumerate(steps):
+        state, _ = leader.step(rules, state, events, Now(100 * index, 0))
+        state, _ = leader.step(rules, state, [], Now(100 * index + 50, 0))
+    return [member.node.number for member in state.view.members if state.view.phase is Phase.RUNNING]
+
+
+def test_a_node_without_gpus_has_a_place_only_in_a_job_without_gpus():
+    both = [ready(0, "cpu"), ready(1, "gpu"), Answered("1")]
+    assert members_after([ready(0, "cpu"), ready(1, "cpu"), Answered("1")]) == [0, 1]
+    assert members_after([ready(0, None), *both[1:]]) == [0, 1], "a count of workers says nothing of devices"
+    assert members_after(both) == [1]
+    assert members_after(both[:1]) == [0]
+    assert members_after(both[:1], both[1:], [ready(0, "cpu", "second")]) == [1], "it came first, and makes way"
+    remembers = JobCounters().after(View(uses_gpus=True))
+    assert members_after([ready(0, "cpu", counters=remembers)]) == [], "it has taken a GPU job over"

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,10 @@ import programs
 import pytest
 from servers import require
 from testbed import Pod
+
+from flytekitplugins_elastic.checkpoint.server import blob
+from flytekitplugins_elastic.launcher import job
+from flytekitplugins_elastic.launcher.main import main
 
 RUN = "flyte-elastic", "run"
 TRAIN = """
@@ -123,6 +128,43 @@ def test_a_final_failure_is_printed_on_every_pod(start_pod, tmp_path):
     for pod in [start_pod(number) for number in range(2)]:
         assert pod.process.wait(90) == 70
         assert re.search(r"(?s)failed: rank 1 on \S+ raised ZeroDivisionError: the real cause.*train.py", pod.output)
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    """Sets how many GPUs torch counts in the pods that start from now on."""
+    source = "import os, torch\ntorch.cuda.device_count = lambda: int(os.environ['GPUS'])\n"
+    source += "from flytekitplugins_elastic.cli import main\nmain()\n"
+    programs.write(tmp_path / "bin/flyte-elastic", source, f"#!{sys.executable}\n").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    return lambda count: monkeypatch.setenv("GPUS", str(count))
+
+
+@pytest.mark.parametrize(("nproc", "why"), [("gpu", "found no GPU"), ("auto", "has no GPU, and the job's other")])
+def test_the_job_goes_on_without_a_node_whose_gpus_are_gone(start_pod, gpus, tmp_path, nproc, why):
+    pods = []
+    for number in range(2):
+        gpus(number)
+        pods.append(start_pod(number, "--min-nodes=1", f"--nproc-per-node={nproc}"))
+    pods[0].wait_for_line(why)
+    pods[1].wait_for_line("1 are up")
+    (tmp_path / "finish").touch()
+    assert [pod.process.wait(60) for pod in pods] == [0, 0]
+    assert "are up" not in pods[0].output
+
+
+def test_a_jobs_only_node_asks_to_be_replaced_when_its_gpus_are_gone():
+    assert "found no GPU" in programs.run(*RUN, "--nproc-per-node=gpu", "train.py", status=1)
+
+
+def test_an_outage_of_the_blob_store_is_no_wrong_flag(monkeypatch, caplog):
+    def unreachable(_):
+        raise ConnectionError("the store is away")
+
+    monkeypatch.setattr(blob, "PATIENCE", 0)
+    monkeypatch.setattr(job, "any_filesystem", unreachable)
+    assert main(["--start-method=spawn", "--checkpoint-path=steps", "train.py"]) == 1
+    assert "could not start: Gave up on the blob store" in caplog.text
 
 
 def test_process_1_heeds_sigterm_while_it_imports(start_pod, monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -12,11 +13,12 @@ from msgspec.structs import replace
 
 from ...checkpoint.format.location import BlobLocation
 from ...checkpoint.format.messages import CheckpointError
+from ...checkpoint.server.blob import StoreTimeoutError
 from ...checkpoint.server.node import NewsKind, Tier
 from ...checkpoint.server.server import ADDRESS_VARIABLE, CheckpointServer
 from ...log import logger
 from ...threads import in_thread, loop_caller, start_task
-from ..protocol import node
+from ..protocol import leader, node
 from ..protocol import node_io as io
 from ..protocol.messages import Failure, Offer, View
 from ..protocol.node_state import NodeRules, NodeState, Workers
@@ -24,10 +26,11 @@ from ..protocol.texts import MAX_MESSAGE, shorten
 from ..rendezvous.backends import open_membership
 from ..rendezvous.clock import Alarm, now
 from ..rendezvous.stores import RoundStore, cut_off_strangers
-from ..spec import Outcome, Sink, Spec
+from ..spec import NodeSetupError, Outcome, Sink, Spec
 from ..worker import transport
 from ..worker.failures import SetupError, describe_exception
 from .environment import worker_specs
+from .gpu_memory import GpuMemory
 from .group import Group
 from .journal import Journal
 from .life_record import LifeRecord
@@ -86,6 +89,8 @@ class Agent(contextlib.AsyncExitStack):
             stack.push_async_callback(self._preloader.close)
             self._monitor = Monitor(spec.join.name, host if spec.join.nodes.max > 1 else None, self._journal)
             stack.callback(self._monitor.close)
+            self._gpu_memory = GpuMemory(spec.env.get("CUDA_VISIBLE_DEVICES"))
+            stack.push_async_callback(self._gpu_memory.close)
             stack.push_async_callback(self._end_workers)
             stack.callback(start_task("chores", self._do_chores()).cancel)
             stack.callback(start_task("logs", self._keep_storing_logs()).cancel)
@@ -142,12 +147,7 @@ class Agent(contextlib.AsyncExitStack):
             case io.MakeOffer(), _:
                 answer = io.Offered(await self._make_offer())
             case io.StopWorkers(grace), Group() as group:
-                self._checkpoints.let_saves_return()
-                if not await group.stop(grace, clean_up_grace=self._spec.join.grace):
-                    self._inbox.put_nowait(io.WorkersStopped(group.failure, stuck=True))
-                    logger.warning("a worker is still there after SIGKILL: a driver or a disk may be stuck")
-                    await group.until_gone()
-                self._monitor.end_round()
+                await self._stop_workers(group, grace)
                 answer = io.WorkersStopped(group.failure)
             case io.HaltWorkers(), Group() as group:
                 self._monitor.end_round()
@@ -175,6 +175,21 @@ class Agent(contextlib.AsyncExitStack):
                 raise AssertionError(f"{action} has no place here")
         self._inbox.put_nowait(answer)
 
+    async def _stop_workers(self, group: Group, grace: float) -> None:
+        """The node's rules hear of each long wait as it begins, since the end of the job need not wait too."""
+        self._checkpoints.let_saves_return()
+        is_gone = await group.stop(grace, clean_up_grace=self._spec.join.grace)
+        if self._gpu_memory.has_gpus and not (is_gone and await self._gpu_memory.is_free()):
+            self._inbox.put_nowait(io.WorkersStopped(group.failure, releasing=True))
+            deadline = time.monotonic() + leader.RELEASE_TIMEOUT
+            if is_gone := await group.until_gone(leader.RELEASE_TIMEOUT):
+                await self._gpu_memory.until_free(deadline)
+        if not is_gone:
+            self._inbox.put_nowait(io.WorkersStopped(group.failure, stuck=True))
+            logger.warning("a worker is still there after SIGKILL: a driver or a disk may be stuck")
+            await group.until_gone()
+        self._monitor.end_round()
+
     async def _prepare(self) -> Failure | None:
         try:
             with contextlib.ExitStack() as on_failure:
@@ -184,6 +199,7 @@ class Agent(contextlib.AsyncExitStack):
                 on_failure.callback(os.close, work := await in_thread("prepare", self._dump_work))
                 await self._use(self._locate())
                 await self._launcher.until_ready()  # A node that offered sooner would keep all the others waiting.
+                await self._gpu_memory.measure_baseline()
                 self.push(on_failure.pop_all())
         except Exception as error:
             if not self._spec.outlasts_setup_errors:
@@ -191,7 +207,7 @@ class Agent(contextlib.AsyncExitStack):
             name = self._spec.join.name
             failure = replace(describe_exception(error, None, name), host=f"{name} could not start:", symptom=False)
             logger.warning("%s", failure.headline)
-            return failure
+            return replace(failure, recoverable=True) if isinstance(error, NodeSetupError) else failure
         self.work.set_result(work)
         return None
 
@@ -200,7 +216,7 @@ class Agent(contextlib.AsyncExitStack):
             try:
                 await asyncio.wrap_future(self._checkpoints.use(blob))
             except CheckpointError as error:
-                raise SetupError(str(error)) from None
+                raise (NodeSetupError if isinstance(error, StoreTimeoutError) else SetupError)(str(error)) from None
             self.blob = blob
 
     async def _make_offer(self) -> Offer:
@@ -284,7 +300,7 @@ class Agent(contextlib.AsyncExitStack):
         for task in self._tasks:
             task.cancel()
         if self._group:
-            if self._state.workers is not Workers.STUCK:
+            if self._state.workers not in (Workers.RELEASING, Workers.STUCK):
                 await self._group.stop(node.RESTART_GRACE)
             self._group.close()
         if self._store:

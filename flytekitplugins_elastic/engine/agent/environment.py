@@ -9,27 +9,31 @@ from ...cuda import count_gpus
 from ...limits import usable_cpus
 from ...log import logger
 from ..output import WorkerPlace
-from ..protocol.messages import View
-from ..spec import Spec
-from ..worker.failures import SetupError
+from ..protocol.messages import Device, View
+from ..spec import NodeSetupError, Spec
 from .process import ProcessSpec
 
 AGENT_PID = "FLYTE_ELASTIC_AGENT_PID"
 MAX_NODES = "FLYTE_ELASTIC_MAX_NODES"
 
 
-def count_workers(nproc: int | str) -> int:
+def count_workers(nproc: int | str) -> tuple[int, Device | None]:
+    """Gives the device too, where the count depends on whether this node has GPUs."""
     if isinstance(nproc, int):
-        return nproc
+        return nproc, None
     gpus = 0 if nproc == "cpu" else count_gpus()
     if nproc == "gpu" and not gpus:
-        raise SetupError('nproc_per_node="gpu" found no GPU: request one for the task, or use "auto".')
-    return gpus or usable_cpus()
+        raise NodeSetupError('nproc_per_node="gpu" found no GPU: request one for the task, or use "auto".')
+    return (gpus, "gpu") if gpus else (usable_cpus(), "cpu" if nproc == "auto" else None)
 
 
 def node_environment(workers_on_machine: int, defaults: Mapping[str, str]) -> dict[str, str]:
     """The part that every worker shares, which the warm process must have before it imports torch."""
-    env = {"TORCH_FR_BUFFER_SIZE": "2000", **defaults, **os.environ}  # The flight recorder finds hangs and stragglers.
+    env = {**defaults, **os.environ}
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env:  # Its older name, which the newer would overrule.
+        env.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # The flight recorder finds hangs and stragglers.
+    # After an error, NCCL's watchdog sleeps for four times this before it ends the worker: a minute by default.
+    env.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000")
     if env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3") in ("1", "2"):
         logger.warning(
             "with TORCH_NCCL_ASYNC_ERROR_HANDLING=%s, a collective that times out releases the kernels behind it, so a "

@@ -102,8 +102,8 @@ class Group:
             process.kill()
         return await until_gone(processes, KILL_TIMEOUT)
 
-    async def until_gone(self) -> None:
-        await until_gone([worker.process for worker in self._workers.values()], None)
+    async def until_gone(self, timeout: float | None = None) -> bool:
+        return await until_gone([worker.process for worker in self._workers.values()], timeout)
 
     def close(self) -> None:
         self._alarm.set(None)

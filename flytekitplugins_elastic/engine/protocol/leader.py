@@ -27,6 +27,7 @@ from .leader_io import (
 )
 from .messages import Exclusion, Failure, Member, Node, NodeStatus, Phase, Probe, Report, Stage, Stop, Strike, View
 from .roll_call import Answered, Lost, RollCall, Suspected
+from .texts import list_names
 from .timers import Now, Timers
 from .turnout import Turnout
 
@@ -37,7 +38,9 @@ PREPARATION_PATIENCE = 600.0
 NOTICE_INTERVAL = 2.0
 """Every node reads every view, so arrivals are announced in batches."""
 KILL_TIMEOUT = 5.0
-"""A worker that is still there this long after SIGKILL is stuck."""
+"""A worker that is still there this long after SIGKILL is stuck, unless its node has GPUs."""
+RELEASE_TIMEOUT = 60.0
+"""How long killed workers then get to free their GPU memory. The driver unpins about 10 GB of host memory a second."""
 STUCK_PATIENCE = 30.0
 """How long a job that cannot do without a node waits for its stuck worker to end."""
 STEADY_ROUND = 600.0
@@ -141,6 +144,8 @@ class _Turn:
             self._change(restarts=report.counters.restarts)
         if report.counters.round > self.view.round and self.view.phase is Phase.GATHERING:
             self._change(round=report.counters.round, awaited=report.counters.nodes)
+        if not self.view.uses_gpus and (node.device == "gpu" or report.counters.uses_gpus):
+            self._change(uses_gpus=True)
         if status.defect:
             self._exclude(Exclusion(node.id, node.name, "defect", f"{node.name} {status.defect.message}"))
         elif self.view.excluded:
@@ -156,7 +161,7 @@ class _Turn:
             return
         # Only the live can be wrongly dropped, and at most a full job of them at once.
         self._change(dropped=(*view.dropped[-2 * self.rules.max_nodes :], node))
-        self._readmit(node, "failures", "defect", "link")
+        self._readmit(node, "failures", "defect", "link", "device")
         if is_silent:
             self.silent |= {node}
             self._raise_doubt()
@@ -194,6 +199,7 @@ class _Turn:
     def _while_gathering(self) -> None:
         if self._awaits_the_arbiter():
             return
+        self._exclude_nodes_without_gpus()
         rules, nodes = self.rules, self.nodes
         ready, unfit = nodes.ready(), nodes.at_stage(Stage.UNFIT)
         twins = [n for n, count in Counter(m.node.number for m in ready).items() if rules.static and count > 1]
@@ -208,7 +214,7 @@ class _Turn:
             text = f"{names} both have node rank {twins[0]}: give each node its own PET_NODE_RANK."
             self._fail(Failure("setup", text, self.now.wall))
         elif seats >= rules.min_nodes and not twins and not nodes.at_stage(Stage.STORING):
-            barred = sum(exclusion.kind != "link" for exclusion in self.view.excluded)
+            barred = len({exclusion.node_id for exclusion in self.view.excluded if exclusion.kind != "link"})
             everyone = len(ready) + len(unfit) + barred >= self.view.awaited
             if everyone or timed_out or self._has_lasted("last call", rules.last_call):
                 self._start_if_linked(ready)
@@ -244,6 +250,7 @@ class _Turn:
         return replace(defect, host=node.name)
 
     def _while_running(self) -> None:
+        self._exclude_nodes_without_gpus()
         nodes, members, strike = self.nodes, self.view.members, self.view.strike
         failures, done = nodes.failures(), sum(map(nodes.is_done, members))
         newcomers = nodes.newcomers() if len(members) < self.rules.max_nodes and not done else []
@@ -275,9 +282,21 @@ class _Turn:
                 cause = explain_hang(cause, (s for m in members if (own := nodes.status(m)) for s in own.stacks))
             if self.view.restarts >= self.rules.max_restarts or cause.kind == "setup":
                 return self._fail(cause)
+        if self._awaits_gpu_memory():
+            return
+        if cause is not None:
             self._change(restarts=self.view.restarts + 1, cause=cause)
             self._strike(cause)
-        self._change(phase=Phase.GATHERING, awaited=0)
+        self._change(phase=Phase.GATHERING, awaited=0, notice="")
+
+    def _awaits_gpu_memory(self) -> bool:
+        """A round that began without these nodes would only be stopped again, to admit them."""
+        releasing = {report.node.id for report in self.nodes.at_stage(Stage.RELEASING)}
+        names = [member.node.name for member in self.view.members if member.node.id in releasing]
+        if not names or self._has_lasted("release", RELEASE_TIMEOUT + self.rules.silence):
+            return False
+        self._notify(f"the last round's workers have yet to free their GPU memory on {list_names(names)}")
+        return True
 
     def _while_closing(self) -> None:
         writer = self.reports.get(self.view.writer)
@@ -296,6 +315,14 @@ class _Turn:
         if sum(member.node.id != node.id for member in self.nodes.ready()) >= self.rules.min_nodes:
             why = f"the first cause was on {node.name} twice running, with no progress between"
             self._exclude(Exclusion(node.id, node.name, "failures", why))
+
+    def _exclude_nodes_without_gpus(self) -> None:
+        """Their workers would run on CPUs. One that started before any GPU node came stays until its round ends."""
+        for report in self.nodes.at_stage(Stage.READY) if self.view.uses_gpus else ():
+            is_invited = self.view.phase is Phase.RUNNING and self.view.rank_of(report.status.offer) is not None
+            if (node := report.node).device == "cpu" and not is_invited:
+                why = f"{node.name} has no GPU, and the job's other nodes have"
+                self._exclude(Exclusion(node.id, node.name, "device", why))
 
     def _start_if_linked(self, ready: list[Member]) -> None:
         followers = [member.node for member in ready if member.node.id != self.leader]

@@ -13,6 +13,8 @@ from msgspec import Struct
 
 from .texts import list_names
 
+Device = Literal["cpu", "gpu"]
+
 
 class Message(Struct, frozen=True, omit_defaults=True):
     pass
@@ -73,6 +75,8 @@ class Node(Message, frozen=True):
     heartbeat_port: int = 0
     store_port: int = 0
     """Already listening, in case this node takes the c10d store over."""
+    device: Device | None = None
+    """What it has one worker for each of. "cpu" means that it looked for GPUs and found none."""
 
 
 class Offer(Message, frozen=True):
@@ -96,6 +100,8 @@ class Stage(str, Enum):
     """It cannot start, and keeps trying."""
     BROKEN = "broken"
     """It must not run workers, because of its `defect`."""
+    RELEASING = "releasing"
+    """Its last workers have been killed, and have yet to free their GPU memory."""
     READY = "ready"
     RUNNING = "running"
     FAILED = "failed"
@@ -137,12 +143,13 @@ class JobCounters(Message, frozen=True):
     round: int = 0
     restarts: int = 0
     nodes: int = 0
+    uses_gpus: bool = False
 
     def after(self, view: View) -> JobCounters:
-        restarts = max(self.restarts, view.restarts)
+        restarts, uses_gpus = max(self.restarts, view.restarts), self.uses_gpus or view.uses_gpus
         if view.round >= self.round and view.members:
-            return JobCounters(view.round, restarts, len(view.members))
-        return JobCounters(self.round, restarts, self.nodes)
+            return JobCounters(view.round, restarts, len(view.members), uses_gpus)
+        return JobCounters(self.round, restarts, self.nodes, uses_gpus)
 
 
 class Report(Message, frozen=True):
@@ -210,7 +217,7 @@ class Exclusion(Message, frozen=True):
 
     node_id: str
     name: str
-    kind: Literal["failures", "defect", "link"]
+    kind: Literal["failures", "defect", "link", "device"]
     why: str
 
 
@@ -242,6 +249,8 @@ class View(Message, frozen=True):
     """Members that went after their workers had finished, and that the round can do without."""
     excluded: tuple[Exclusion, ...] = ()
     strike: Strike | None = None
+    uses_gpus: bool = False
+    """Some node has brought a worker for each of its GPUs. That holds for the rest of the job."""
     probe: Probe = Probe()
     term: int = 0
     """It grows with each change of the c10d store's host that goes through the ledger."""

@@ -75,8 +75,10 @@ class _Turn:
                 state.failure, state.stacks = None, ()
             case io.WorkersEnded(failure) if state.workers is Workers.RUNNING:
                 self._post(NodeStatus(Stage.FAILED if failure else Stage.DONE, state.status.offer, failure))
-            case io.WorkersStopped(failure, stacks, halted, stuck):
+            case io.WorkersStopped(failure, stacks, halted, stuck, releasing):
                 state.workers = Workers.STUCK if stuck else Workers.HALTED if halted else Workers.NONE
+                if releasing:
+                    state.workers = Workers.RELEASING
                 if state.seat and state.seat.round_id:
                     state.failure, state.stacks = failure, stacks
             case io.HandedOver():
@@ -141,6 +143,9 @@ class _Turn:
             if state.preparing is Progress.NOT_BEGUN or is_due:
                 state.preparing = Progress.UNDER_WAY
                 self.actions.append(io.Prepare())
+        elif state.workers is Workers.RELEASING:
+            if state.seat and state.seat.is_spent(view) and state.status.stage is not Stage.RELEASING:
+                self._post(NodeStatus(Stage.RELEASING, None, state.failure, state.stacks))
         elif state.is_offering or state.workers is Workers.STOPPING or state.flushing is Progress.UNDER_WAY:
             return
         elif state.seat is None or state.seat.is_spent(view):
@@ -288,7 +293,7 @@ class _Turn:
         state = self.state
         if state.workers in (Workers.RUNNING, Workers.HALTED):
             self._stop_workers(io.StopWorkers(grace))
-        is_down = state.workers in (Workers.NONE, Workers.STUCK)
+        is_down = state.workers in (Workers.NONE, Workers.RELEASING, Workers.STUCK)
         if is_down and state.flushing is Progress.DUE:
             state.flushing = Progress.UNDER_WAY
             self.actions.append(io.Flush())
@@ -328,6 +333,8 @@ class _Turn:
             return outage.why
         if state.preparing is Progress.UNDER_WAY and not view.phase.is_ending:
             return _PREPARING
+        if state.workers is Workers.RELEASING and not view.phase.is_ending:
+            return "this node's last workers have yet to free their GPU memory"
         if view.phase is Phase.RUNNING and not self._is_working():
             is_spare = state.workers is not Workers.RUNNING
             return "standing by for a place in the job" if is_spare else "other nodes are still working"

@@ -51,6 +51,8 @@ class WorkersStopped(Message, frozen=True):
     halted: bool = False
     stuck: bool = False
     """SIGKILL has not ended them all. This event comes again if it ever does."""
+    releasing: bool = False
+    """They have been killed, and have yet to free their GPU memory. This event comes again within a minute."""
 
 
 class HandOver(Message, frozen=True):

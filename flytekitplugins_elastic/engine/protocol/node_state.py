@@ -38,6 +38,8 @@ class Workers(Enum):
     HALTED = auto()
     """Hung, and standing still. Their end would fail the other nodes' workers before those are looked at."""
     STOPPING = auto()
+    RELEASING = auto()
+    """Killed, with their GPU memory still in use. Only new workers have to wait for that."""
     STUCK = auto()
 
 

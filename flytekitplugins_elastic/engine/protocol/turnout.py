@@ -23,7 +23,7 @@ class Turnout:
     def ready(self) -> list[Member]:
         """The nodes with an unused offer, in rank order. Those without a number keep their order of arrival."""
         used = {member.offer.id for member in self.view.members}
-        barred = {exclusion.node_id for exclusion in self.view.excluded if exclusion.kind == "failures"}
+        barred = {each.node_id for each in self.view.excluded if each.kind in ("failures", "device")}
         offers = ((r.node, r.status.offer) for r in self.at_stage(Stage.READY) if r.node.id not in barred)
         ready = [Member(node, offer) for node, offer in offers if offer and offer.id not in used]
         return sorted(ready, key=lambda member: (member.node.number is None, member.node.number or 0))

@@ -35,7 +35,7 @@ class Membership(ABC):
 
     def __init__(self, spec: JoinSpec, listener: Listener, node_id: str | None = None) -> None:
         self.spec, self.timeouts = spec, spec.timeouts
-        self.node = Node(node_id or uuid.uuid4().hex[:12], spec.name, spec.number, LOOPBACK)
+        self.node = Node(node_id or uuid.uuid4().hex[:12], spec.name, spec.number, LOOPBACK, device=spec.device)
         self._operations = 0
         self._listener, self._on_loop = listener, loop_caller()
         self._posted = NodeStatus(Stage.PREPARING), JobCounters()

@@ -41,6 +41,7 @@ class Checks:
             if isinstance(action, io.StartWorkers | io.MakeOffer):
                 self._flushed.discard(pod)
                 assert not (pod.workers and pod.workers.is_running), "the last round's workers still run"
+                assert not pod.holds_memory, "a round starts before the last one's memory is free"
             elif isinstance(action, io.StopWorkers) and set(self.faults) == {"evict"} and pod.state.exit is None:
                 view = pod.state.view
                 is_for_eviction = not view.phase.is_ending and view.stop and view.stop.kind in ("lost", "evicted")
@@ -119,6 +120,11 @@ class Checks:
             assert self._members.setdefault(view.round_id, view.members) == view.members, "two memberships in a round"
             is_unique = self._serials.setdefault(view.serial, view.round_id) == view.round_id
             assert is_unique or not self._job.ledger, "two hosts give out the same round"
+            assert len({member.node.device for member in view.members}) == 1, "CPU workers join a GPU job"
+            if set(self.faults) == {"free_memory_slowly"}:
+                waiting = [pod.number for pod in self._job.pods.values() if pod.state.status.stage is Stage.RELEASING]
+                is_left_out = view.round_id not in self._job.rounds and set(waiting) - set(numbers)
+                assert not is_left_out, "a round does not wait for a node to free its memory"
             assert rules.min_nodes <= len(numbers) <= rules.max_nodes
             assert numbers == sorted(numbers), "ranks do not follow the pods' numbers"
 
@@ -165,7 +171,7 @@ class Checks:
     def _must_go_on(self):
         """Whether the minimum was there, but for short spells."""
         job = self._job
-        useless = job.gone_for_good | job.cut_off_for_good | self.stuck_for_good | set(job.deaths)
+        useless = job.gone_for_good | job.cut_off_for_good | self.stuck_for_good | set(job.deaths) | job.without_gpus
         left = set(range(job.replicas)) - useless
         # No leader can know that a pod above the maximum is on its way.
         if job.leader_rules.max_nodes - len(self.stuck_for_good | set(job.deaths)) < job.leader_rules.min_nodes:

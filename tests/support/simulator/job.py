@@ -39,6 +39,7 @@ class Job:
         self.pods, self.pods_by_id, self.rounds = {}, {}, {}
         self.unfit, self.gone_for_good = Counter(), set()
         self.cut_off_for_good, self.lasting_trouble, self.deaths = set(), {}, Counter()
+        self.without_gpus = set()
         self.ledger = []
         self.results, self.is_sink_full, self.is_claimed, self.stored = [], 0, False, None
         self.has_verdict, self._pending = False, 0

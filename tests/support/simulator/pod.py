@@ -25,7 +25,8 @@ from .leadership import CLOSE_TIMEOUT
 class Pod:
     def __init__(self, job, number):
         self.job, self.number = job, number
-        self.node = Node(f"{number}.{len(job.pods_by_id)}", f"worker-{number}", number)
+        device = "cpu" if number in job.without_gpus else "gpu"
+        self.node = Node(f"{number}.{len(job.pods_by_id)}", f"worker-{number}", number, device=device)
         self.is_alive, self.has_left, self.has_vanished, self.freezes = True, False, False, 0
         self.state, self.last_view, self.workers, self.memory = NodeState(), None, None, Memory()
         self.began = job.clock.now
@@ -33,7 +34,7 @@ class Pod:
         self._postponed, self._alarm, self._offers = deque(), None, 0
         self._leaves_at = self._result = None
         self._adrift_since, self._links, self._is_announcing = job.clock.now, Links(), False
-        self.sticks_for = 0
+        self.sticks_for, self.releases_for, self.holds_memory = 0, 0, False
 
     def start(self):
         job = self.job

@@ -144,6 +144,18 @@ def stick(job, pod):
     worker_raises(job, pod)
 
 
+def free_memory_slowly(job, pod):
+    """From now on, at every stop."""
+    pod.releases_for = job.chance.choice((0.2, 30, leader.RELEASE_TIMEOUT))
+    job.checks.trouble += pod.releases_for
+    job.chance.choice((worker_raises, worker_hangs))(job, pod)
+
+
+def lose_the_gpus(job, pod):
+    job.without_gpus.add(pod.number)
+    pod.end(137)
+
+
 def take_a_store_away(job, _):
     place = job.chance.choice(("etcd", "sink"))
     job.trace("the store", place)
@@ -162,5 +174,5 @@ def spoil_the_inputs(job, pod):
 FAULTS = [
     *(worker_raises, worker_hangs, kill, power_off, evict, crash_a_thread, stall, silence, cut_one_way),
     *(take_a_store_away, fill_the_sink, spoil_the_inputs),
-    *(split, cut_off_for_good, break_a_node, run_out_of_memory, stick),
+    *(split, cut_off_for_good, break_a_node, run_out_of_memory, stick, free_memory_slowly, lose_the_gpus),
 ]

@@ -103,10 +103,19 @@ class Worker:
     def stop(self, seconds):
         def stopped():
             self.end()
+            self.pod.holds_memory = False
             self.pod.tell(io.WorkersStopped(self.failure))
+
+        def killed():
+            self.end()
+            self.pod.holds_memory = True
+            self.pod.tell(io.WorkersStopped(self.failure, releasing=True))
 
         self._is_told_to_stop = True
         stuck_for, self.pod.sticks_for = self.pod.sticks_for, 0
+        if self.pod.releases_for and not stuck_for:
+            self.pod.after(seconds, killed)
+            seconds += self.pod.releases_for
         if stuck_for:
             self.pod.after(seconds + KILL_TIMEOUT, self._stick)
         self.pod.after(seconds + (stuck_for and KILL_TIMEOUT + stuck_for), stopped)

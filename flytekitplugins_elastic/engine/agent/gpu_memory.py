@@ -1,0 +1,111 @@
+"""Whether killed workers have freed their GPU memory, which can outlive them. It asks NVML, which starts no CUDA.
+
+In a container NVML's process ids are the host's, and memory that is being freed may belong to no process. So this
+compares what is in use with what was before the workers started.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+import psutil
+import pynvml  # type: ignore[import-untyped]
+
+from ...log import logger
+from ...threads import in_thread, within
+
+TOLERANCE = 256 << 20
+"""Less than one CUDA context."""
+POLL_INTERVAL = 0.05
+CALL_TIMEOUT = 10.0
+"""NVML does not answer while the driver is stuck."""
+
+
+class GpuMemory:
+    def __init__(self, visible_devices: str | None) -> None:
+        self._visible = visible_devices
+        self._handles: dict[str, Any] | None = None
+        self._baseline: dict[str, int] = {}
+        """Of the GPUs that are worth waiting for."""
+        self._excess: dict[str, int] = {}
+
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self._handles)
+
+    async def measure_baseline(self) -> None:
+        self._baseline = await self._measure()
+
+    async def is_free(self) -> bool:
+        """Asked once the workers are gone. If so, what is in use now is the baseline for the next."""
+        used = {gpu: size for gpu, size in (await self._measure()).items() if gpu in self._baseline}
+        self._excess = {gpu: more for gpu in used if (more := used[gpu] - self._baseline[gpu]) > TOLERANCE}
+        if not self._excess:
+            self._baseline |= used
+        return not self._excess
+
+    async def until_free(self, deadline: float) -> None:
+        while not await self.is_free():
+            if time.monotonic() < deadline:
+                await asyncio.sleep(POLL_INTERVAL)
+                continue
+            for gpu, size in self._excess.items():
+                logger.warning(
+                    "GPU %s still has %d MiB more in use than before the last round. Another program probably shares "
+                    "it, so restarts no longer wait for its memory",
+                    *(gpu, size >> 20),
+                )
+                del self._baseline[gpu]
+
+    async def close(self) -> None:
+        if self._handles is not None:
+            with contextlib.suppress(pynvml.NVMLError, asyncio.TimeoutError):
+                await within(CALL_TIMEOUT, in_thread("nvml", pynvml.nvmlShutdown))
+
+    async def _measure(self) -> dict[str, int]:
+        try:
+            return await within(CALL_TIMEOUT, in_thread("nvml", self._read))
+        except asyncio.TimeoutError:
+            logger.warning("NVML gives no answer within %g s, so GPU memory is not waited for", CALL_TIMEOUT)
+        except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+            pass  # There are no GPUs.
+        except pynvml.NVMLError as error:
+            logger.warning("NVML fails, so GPU memory is not waited for: %s", error)
+        return {}
+
+    def _read(self) -> dict[str, int]:
+        if self._handles is None:
+            pynvml.nvmlInit()
+            self._handles = {}  # So that NVML is shut down, whatever follows.
+            self._handles = _visible_gpus(self._visible)
+        return {gpu: _unexplained_bytes(handle) for gpu, handle in self._handles.items()}
+
+
+def _visible_gpus(visible: str | None) -> dict[str, Any]:
+    """NVML ignores CUDA_VISIBLE_DEVICES, whose entries are indices, the starts of UUIDs, or MIG devices."""
+    every = {str(index): index for index in range(pynvml.nvmlDeviceGetCount())}
+    found = {}
+    for name in every if visible is None else (entry.strip() for entry in visible.split(",")):
+        if name in every:
+            found[name] = pynvml.nvmlDeviceGetHandleByIndex(every[name])
+        elif name.startswith("MIG-"):
+            found[name] = pynvml.nvmlDeviceGetHandleByUUID(name)
+        elif name.startswith("GPU-"):
+            for handle in map(pynvml.nvmlDeviceGetHandleByIndex, every.values()):
+                if pynvml.nvmlDeviceGetUUID(handle).startswith(name):
+                    found[name] = handle
+        else:
+            break  # As CUDA does.
+    return found
+
+
+def _unexplained_bytes(handle: Any) -> int:
+    """No worker is left when this is asked, so a process that is alive here is another tenant."""
+    tenants = 0
+    with contextlib.suppress(pynvml.NVMLError):  # Some containers may not list them.
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        tenants = sum(process.usedGpuMemory or 0 for process in processes if psutil.pid_exists(process.pid))
+    return int(pynvml.nvmlDeviceGetMemoryInfo(handle).used) - tenants
