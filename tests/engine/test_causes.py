@@ -16,8 +16,9 @@ from flytekit import task
 from flytekit.exceptions.user import FlyteRecoverableException
 from servers import wait_for
 
-from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint
+from flytekitplugins_elastic import Elastic, ElasticScript, WorkerFailedError, checkpoint
 from flytekitplugins_elastic.engine.agent.life_record import LifeRecord
+from flytekitplugins_elastic.engine.worker.failures import describe_exception, describe_exit
 
 
 def restarts():
@@ -137,10 +138,15 @@ def abort_as_the_watchdog(what):
     ("what", "other_fails", "error"),
     [
         (WATCHDOG, True, "rank 1 on node-1 raised KeyError"),
-        (WATCHDOG, False, f"rank 0 on node-0 was killed by SIGABRT. what(): {WATCHDOG}"),
+        (
+            WATCHDOG,
+            False,
+            f"rank 0 on node-0 was killed by SIGABRT. what(): {WATCHDOG}\nNo rank had an error of its own",
+        ),
         ("Process group watchdog thread terminated with exception: CUDA error: illegal access", True, "illegal access"),
+        ("NCCL error: unhandled cuda error\nLast error:\nCuda failure 'ECC error'", True, "Cuda failure 'ECC error'"),
     ],
-    ids=["a symptom", "alone", "its own kernel"],
+    ids=["a symptom", "alone", "its own kernel", "its own GPU"],
 )
 def test_an_abort_by_nccls_watchdog(what, other_fails, error):
     @task(task_config=Elastic(nnodes=2))
@@ -155,6 +161,104 @@ def test_an_abort_by_nccls_watchdog(what, other_fails, error):
         raise KeyError("the real cause")
 
     with pytest.raises(WorkerFailedError, match=re.escape(error)):
+        train()
+
+
+def nccl_error(summary, detail, last_error):
+    """As torch's C10D_NCCL_CHECK words it."""
+    where = "NCCL error in: /pytorch/torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp:3690"
+    return f"{where}, {summary}, NCCL version 2.27.5\n{detail}\nLast error:\n{last_error}"
+
+
+def cuda_failure(what):
+    summary = "unhandled cuda error (run with NCCL_DEBUG=INFO for details)"
+    return nccl_error(summary, "ncclUnhandledCudaError: Call to CUDA function failed.", f"Cuda failure '{what}'")
+
+
+ECC = cuda_failure("uncorrectable ECC error encountered")
+PEER_EXITED = nccl_error(
+    "remote process exited or there was a network error",
+    "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting prematurely.",
+    "socketProgress: Connection closed by remote peer",
+)
+EXIT_WARNING = (
+    "[rank0]:[W101 12:00:00.000000000 ProcessGroupNCCL.cpp:1524] Warning: WARNING: destroy_process_group() was not "
+    "called before program exit, which can leak resources."
+)
+
+
+def test_the_node_whose_gpu_fails_inside_nccl_is_excluded(three_nodes, capsys):
+    @task(task_config=Elastic("2:3", max_restarts=2))
+    def train() -> int:
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if dist.get_world_size() == 2:
+            return restarts()
+        if dist.get_rank() < 2:
+            raise dist.DistBackendError(PEER_EXITED)
+        with contextlib.suppress(RuntimeError):
+            dist.barrier()  # It fails once a peer has, so the cause is the last to be raised.
+        raise dist.DistBackendError(ECC)
+
+    assert train() == 2
+    assert "node-2 is excluded: the first cause was on node-2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "is_symptom"),
+    [
+        (ECC, False),
+        (cuda_failure("out of memory"), False),
+        (cuda_failure("uncorrectable NVLink error detected during the execution"), False),
+        (nccl_error("invalid usage", "ncclInvalidUsage: This usually reflects ...", "Duplicate GPU detected"), False),
+        (nccl_error("unhandled system error", "ncclSystemError", "Error while creating shared memory segment"), False),
+        ("Distributed package doesn't have NCCL built in", False),
+        (nccl_error("unhandled system error", "ncclSystemError", "socketStartConnect: Connection refused"), True),
+        (PEER_EXITED, True),
+        (WATCHDOG, True),
+    ],
+    ids=["ECC", "memory", "NVLink", "usage", "shm", "build", "refused", "peer", "time-out"],
+)
+def test_nccls_errors_are_told_apart_in_every_form(text, is_symptom):
+    error, ending = dist.DistBackendError(text), SystemExit(1)
+    ending.__context__ = error
+    printed = "".join(f"[rank0]: {line}\n" for line in f"torch.distributed.DistBackendError: {text}".splitlines())
+    failures = (
+        describe_exception(error, 0, "node"),
+        describe_exception(ending, 0, "node"),
+        describe_exit(-signal.SIGABRT, 0, "node", "", f"what(): {text}", is_program=False),
+        describe_exit(1, 0, "node", printed + EXIT_WARNING, "", is_program=True),
+    )
+    assert [failure.symptom for failure in failures] == [is_symptom] * 4
+
+
+def test_what_nccl_says_after_a_failure_does_not_make_it_a_symptom():
+    for last_words in ("KeyError: 'label'", "no such data set"):
+        assert not describe_exit(1, 0, "node", f"{last_words}\n{EXIT_WARNING}", "", is_program=True).symptom
+    in_clean_up = dist.DistBackendError(PEER_EXITED)
+    in_clean_up.__context__ = RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+    assert not describe_exception(in_clean_up, 0, "node").symptom
+
+
+def test_a_programs_error_is_found_above_its_native_frames(tmp_path):
+    frames = "".join(f"frame #{number}: <unknown function> + 0x1098ec\n" for number in range(60))
+    (tmp_path / "stderr").write_text(f"torch.distributed.DistBackendError: {PEER_EXITED}\n{frames}")
+    (program := tmp_path / "program").write_text(f"#!/bin/sh\ncat {tmp_path}/stderr >&2\nexit 1\n")
+    program.chmod(0o755)
+    with pytest.raises(WorkerFailedError, match="(?s)no node is blamed.*remote process exited"):
+        ElasticScript("program", executable=str(program), task_config=Elastic())()
+
+
+def test_an_abort_by_nccls_monitor_blames_no_node():
+    @task(task_config=Elastic())
+    def train() -> None:
+        sys.stderr.write(
+            "[rank0]:[F710 18:08:32.707469047 ProcessGroupNCCL.cpp:1725] [PG ID 0 PG GUID 0(default_pg) Rank 0] "
+            "Terminating the process after attempting to dump debug info, due to collective timeout or exception.\n"
+        )
+        os.abort()
+
+    with pytest.raises(WorkerFailedError, match="due to collective timeout or exception.\n.*no node is blamed"):
         train()
 
 

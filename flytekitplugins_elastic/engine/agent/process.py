@@ -27,8 +27,10 @@ from .console import Console
 from .relay import Relay
 from .start_methods import StartMethod
 
-_ABORT_REASON = re.compile(r"^\s*what\(\):\s*(.*)", re.MULTILINE)
-"""What C++ prints for an exception that nobody caught, as NCCL's watchdog throws. Long traces follow it."""
+_ABORT_REASON = re.compile(r"^\s*what\(\):|\[F\d+ [\d:.]+ \S+\] ")
+"""An exception that C++ did not catch, as NCCL's watchdog throws, or a fatal log line, as its monitor writes."""
+_END_OF_REASON = re.compile(r"\s*$|Exception raised from|frame #|Fatal Python error")
+_NATIVE_FRAME = re.compile(r"(\[rank\d+\]: )?frame #\d+: ")
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Process:
         self.gone: asyncio.Future[None] = self._loop.create_future()
         """Done when nothing is left of the process or its children."""
         self._tails = {name: deque[str](maxlen=MAX_OUTPUT_LINES) for name in ("stdout", "stderr")}
-        self.abort_reason = ""
+        self.abort_reason, self._is_in_reason = "", False
         self.collectives: tuple[Collective, ...] | None = None
         self._supervisor_pid: int | None = None
         self._scratch: list[str] = []
@@ -121,9 +123,17 @@ class Process:
                     os.rmdir(path)
 
     def _on_lines(self, name: str, lines: list[str]) -> None:
-        self._tails[name].extend(shorten(line, MAX_OUTPUT_LINE) for line in lines[-MAX_OUTPUT_LINES:])
-        if name == "stderr" and (reasons := _ABORT_REASON.findall("\n".join(lines))):
-            self.abort_reason = shorten(reasons[-1], MAX_MESSAGE // 2)
+        # Dozens of C++ frames follow an error of torch's, and would push it out of the tail.
+        kept = [line for line in lines if not _NATIVE_FRAME.match(line)] if name == "stderr" else lines
+        self._tails[name].extend(shorten(line, MAX_OUTPUT_LINE) for line in kept[-MAX_OUTPUT_LINES:])
+        for line in lines if name == "stderr" else ():
+            if start := _ABORT_REASON.search(line):
+                self.abort_reason = shorten(" ".join(line[start.start() :].split()), MAX_MESSAGE // 2)
+                self._is_in_reason = True
+            elif self._is_in_reason:  # NCCL names the fault itself a few lines down.
+                reason = f"{self.abort_reason}\n{line}"
+                self._is_in_reason = len(reason) <= MAX_MESSAGE // 2 and not _END_OF_REASON.match(line)
+                self.abort_reason = reason if self._is_in_reason else self.abort_reason
 
     def _listen(self, fd: int) -> None:
         if fd in self._readers:

@@ -56,6 +56,8 @@ def explain_hang(hang: Failure, stacks: Iterable[Stack]) -> Failure:
 
 def explain(failure: Failure, with_output: bool = True) -> str:
     parts = [failure.headline, failure.trace]
+    if failure.symptom:
+        parts.append("No rank had an error of its own, so no node is blamed: this rank may have waited for another.")
     if with_output and failure.kind == "exit" and failure.output:
         parts += ["Its last output:", textwrap.indent("\n".join(failure.output.splitlines()[-OUTPUT_LINES:]), "  | ")]
     for stack in failure.stacks:

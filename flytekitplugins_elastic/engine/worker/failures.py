@@ -17,8 +17,14 @@ OUR_CODE = str(Path(__file__).parents[2]) + os.sep
 _COLLECTIVE_TROUBLE = re.compile(
     r"gloo|nccl|process group watchdog|closed by peer|reset by peer|Dist(Network|Store|Backend)Error", re.I
 )
-_OWN_CUDA_ERROR = re.compile(r"CUDA error", re.I)
-"""The watchdog also aborts a rank whose own kernel has failed, and that is a cause."""
+_OWN_TROUBLE = re.compile(
+    r"(?i:(cuda|hip) (error|failure)|out of memory|nvlink error|invalid (usage|argument).*NCCL version)|\b(ECC|Xid)\b"
+    r"|nccl(UnhandledCudaError|InvalidUsage|InvalidArgument)|creating shared memory segment"
+    r"|NCCL built in|no GPUs found"
+)
+"""NCCL also reports what has gone wrong with a rank's own GPU, memory or call, and that is a cause."""
+_EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?[\w.]+(?:Error|Exception)\b")
+_NATIVE_LOG_LINE = re.compile(r"\[[IW]\d+ [\d:.]+ | NCCL (INFO|WARN) ")
 _SIGNAL_HINTS = {
     signal.SIGKILL: "This usually means that it ran out of memory: raise the task's memory limit, or use less.",
     signal.SIGBUS: "This often means that /dev/shm or a disk is full.",
@@ -43,9 +49,12 @@ def describe_exception(error: BaseException, rank: int | None, host: str) -> Fai
     error = unwrap(error)
     if isinstance(error, SetupError | UnguardedCall):
         return Failure("setup", shorten(str(error), MAX_MESSAGE), now)
+    texts = [shorten(repr(link), MAX_TRACE) for link in _chain(error) if isinstance(link, RuntimeError)]
+    symptom = _is_symptom(*reversed(texts))
     if isinstance(error, SystemExit):
         message = f"called sys.exit({error.code!r})" + ("" if exit_status(error) else " instead of returning")
-        return Failure("exit", shorten(message, MAX_MESSAGE), now, host, rank, trace=_trace(error))
+        message = shorten(message, MAX_MESSAGE)
+        return Failure("exit", message, now, host, rank, trace=_trace(error), symptom=symptom)
     return Failure(
         kind="exception",
         message=shorten("".join(traceback.format_exception_only(error)).partition(": ")[2].strip(), MAX_MESSAGE),
@@ -56,7 +65,7 @@ def describe_exception(error: BaseException, rank: int | None, host: str) -> Fai
         type_name=shorten(type(error).__qualname__, MAX_NAME),
         trace=_trace(error),
         recoverable=recoverable,
-        symptom=any(map(_is_collective_trouble, _chain(error))),
+        symptom=symptom,
     )
 
 
@@ -69,11 +78,10 @@ def describe_exit(status: int, rank: int, host: str, output: str, abort_reason: 
         hint = _SIGNAL_HINTS.get(signal.Signals(-status), "") if known else ""
         message = f"was killed by {name}. {hint}".strip()
     # NCCL's watchdog aborts the survivors, and a program only shows its exception as text.
-    evidence = "".join(output.splitlines()[-3:]) if is_program and status > 0 else ""
+    evidence = _last_error(output) if is_program and status > 0 else ""
     if status == -signal.SIGABRT and abort_reason:
-        message, evidence = f"{message} what(): {abort_reason}", abort_reason
-    symptom = bool(_COLLECTIVE_TROUBLE.search(evidence)) and not _OWN_CUDA_ERROR.search(evidence)
-    return Failure("exit", message, time.time(), host, rank, output=output, symptom=symptom)
+        message, evidence = f"{message} {abort_reason}", abort_reason
+    return Failure("exit", message, time.time(), host, rank, output=output, symptom=_is_symptom(evidence))
 
 
 def unwrap(error: BaseException) -> BaseException:
@@ -101,5 +109,18 @@ def _trace(error: BaseException) -> str:
     return shorten(text.rstrip(), MAX_TRACE)
 
 
-def _is_collective_trouble(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and bool(_COLLECTIVE_TROUBLE.search(shorten(repr(error), MAX_TRACE)))
+def _last_error(output: str) -> str:
+    """Without NCCL's log lines, since it warns at every exit that skips `destroy_process_group()`."""
+    lines = [line for line in output.splitlines() if not _NATIVE_LOG_LINE.search(line)]
+    starts = [index for index, line in enumerate(lines) if _EXCEPTION_LINE.match(line)]
+    return "\n".join(lines[starts[-1] if starts else -3 :])
+
+
+def _is_symptom(*errors: str) -> bool:
+    """Of errors that led to each other, the earliest that tells anything decides."""
+    for text in errors:
+        if _OWN_TROUBLE.search(text):
+            return False
+        if _COLLECTIVE_TROUBLE.search(text):
+            return True
+    return False
