@@ -16,6 +16,7 @@ from flyte.models import TaskContext
 
 from ..engine.protocol.blame import explain
 from ..engine.protocol.messages import Failure
+from ..engine.worker.nccl_timeout import set_default_nccl_timeout
 from . import internals
 from .config import COLLECTIVE_TIMEOUT
 
@@ -52,7 +53,8 @@ class Call:
         return cls(_Revival(), function, inputs, own, internals.settings())
 
     def __call__(self) -> Returned:
-        _set_collective_timeout()
+        if seconds := os.environ.get(COLLECTIVE_TIMEOUT):
+            set_default_nccl_timeout(timedelta(seconds=int(seconds)))
         with internals.entered(self.context, self.settings):
             try:
                 value = self.function(**self.inputs)
@@ -75,11 +77,3 @@ def error_for(failure: Failure, original: Exception | None = None) -> Exception:
     error: Exception = NonRecoverableError(text, code) if is_final else RuntimeUserError(code, text)
     error.__cause__ = original
     return error
-
-
-def _set_collective_timeout() -> None:
-    if seconds := os.environ.get(COLLECTIVE_TIMEOUT):
-        from torch.distributed import constants, distributed_c10d
-
-        for module in (constants, distributed_c10d):  # The second has its own name for the first's value.
-            vars(module)["default_pg_nccl_timeout"] = timedelta(seconds=int(seconds))

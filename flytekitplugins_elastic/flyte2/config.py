@@ -30,7 +30,7 @@ class Elastic:
     nccl_async_error_handling: bool = False
     """Sets `TORCH_NCCL_ASYNC_ERROR_HANDLING=1`, under which a checkpoint may keep the result of a failed collective."""
     nccl_collective_timeout_sec: int | None = None
-    """The default `timeout` of NCCL's process groups."""
+    """The default `timeout` of NCCL's process groups, also where a library passes its own default."""
     nccl_enable_monitoring: bool = True
     _: KW_ONLY
     start_method: str = "warm"
@@ -59,10 +59,9 @@ class Elastic:
             "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "nccl_heartbeat_timeout_sec",
             COLLECTIVE_TIMEOUT: "nccl_collective_timeout_sec",
         }
-        switches = {
-            "TORCH_NCCL_ASYNC_ERROR_HANDLING": self.nccl_async_error_handling,
-            "TORCH_NCCL_ENABLE_MONITORING": self.nccl_enable_monitoring,
-        }
+        switches = {"TORCH_NCCL_ENABLE_MONITORING": "1" if self.nccl_enable_monitoring else "0"}
+        if self.nccl_async_error_handling:
+            switches["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
         given = {name: option for name, option in seconds.items() if getattr(self, option) is not None}
         counts = {name: str(parse_count(option, getattr(self, option), least=1)) for name, option in given.items()}
-        return counts | {name: "1" for name, is_on in switches.items() if is_on}
+        return counts | switches

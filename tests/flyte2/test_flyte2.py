@@ -25,7 +25,7 @@ def test_direct_calls_and_local_runs_start_real_workers(tmp_path):
         from flyte.io import Dir, File
         from flytekitplugins_elastic import checkpoint
 
-        config = Elastic(2, 1, max_restarts=1, nccl_collective_timeout_sec=7)
+        config = Elastic(2, 1, max_restarts=1, nccl_collective_timeout_sec=7, nccl_enable_monitoring=False)
         env = flyte.TaskEnvironment("train", plugin_config=config)
 
         def count():
@@ -43,7 +43,8 @@ def test_direct_calls_and_local_runs_start_real_workers(tmp_path):
             dist.barrier()
             assert "flytekit" not in sys.modules
             timeout = dist.distributed_c10d.default_pg_nccl_timeout.seconds
-            settings = os.environ["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"], timeout
+            monitoring = os.environ["TORCH_NCCL_ENABLE_MONITORING"]
+            settings = os.environ["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"], timeout, monitoring
             return f"{word * times} on {size}, {flyte.ctx().mode}, {settings}"
 
         @env.task
@@ -75,7 +76,7 @@ def test_direct_calls_and_local_runs_start_real_workers(tmp_path):
                     print("error:", type(error).__name__, error.code, str(error).splitlines()[0])
     """
     output = run(tmp_path, source)
-    assert "direct: abab on 2, local, ('300', 7)" in output and "run: c on 2, local" in output
+    assert "direct: abab on 2, local, ('300', 7, '0')" in output and "run: c on 2, local" in output
     assert output.count("files: ab on 2 ['c.txt']") == 2
     assert (
         "error: NonRecoverableError NonRecoverableError rank 1 on node-1 raised NonRecoverableError: for good" in output
