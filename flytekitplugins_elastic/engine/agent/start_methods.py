@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
+from ... import cuda
 from ...threads import start_thread
 from ..worker import interpreter, supervisor, warm
 from ..worker.cold_start import python_command
@@ -50,9 +51,11 @@ class ForkMethod(StartMethod):
     is_ready = False
 
     def wait_until_ready(self) -> None:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.cuda.is_initialized():
-            raise SetupError('This process has used CUDA, which its forks then cannot: use start_method="warm".')
+        if cuda.has_started():
+            raise SetupError(
+                "This process has used CUDA, if only through torch.cuda.is_available(), so its forks cannot: "
+                'use start_method="warm".'
+            )
 
     def start(self, fds: Sequence[int], env: Mapping[str, str]) -> Reaper:
         forked: Future[int] = Future()
