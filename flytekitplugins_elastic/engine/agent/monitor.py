@@ -21,7 +21,7 @@ from ...sockets import listen_for_datagrams
 from ...threads import in_thread, start_task
 from ..protocol.events import Readings
 from ..protocol.messages import Message, View
-from ..protocol.stragglers import Counts, StragglerFinder
+from ..protocol.stragglers import UNSEEN, Counts, StragglerFinder
 from ..protocol.texts import list_names
 from .journal import Journal
 
@@ -81,6 +81,7 @@ class Monitor:
         self._name, self._journal, self._view = name, journal, View()
         self._counters: Callable[[], Mapping[int, ProgressCounter]] | None = None
         self._gathering: _Gathering | None = None
+        self._has_said_unseen = False
         self._address: tuple[Any, ...] | None = None
         """Of rank 0's node, as `getaddrinfo` gives it."""
         self._socket = None if bind_host is None else listen_for_datagrams(bind_host)
@@ -112,6 +113,12 @@ class Monitor:
             self._sample()
             if gathering := self._gathering:
                 gathering.warn_of_silence()
+                if not self._has_said_unseen and any(each.looks == UNSEEN for each in gathering.counts.values()):
+                    self._has_said_unseen = True
+                    logger.info(
+                        "stragglers are not looked for: under NCCL that needs TORCH_NCCL_ENABLE_TIMING=1, "
+                        "and no group that has both collectives and send or recv"
+                    )
                 for straggler in gathering.finder.find(time.monotonic(), gathering.counts)[:3]:
                     self._journal.straggler(straggler, gathering.hosts[straggler.rank])
 

@@ -13,6 +13,9 @@ from typing import NamedTuple
 
 from .events import Straggler
 
+UNSEEN = -1
+"""In place of a rank's looks, once it is clear that they cannot tell when it waits."""
+
 
 class Counts(NamedTuple):
     """Of one rank, since its round began."""

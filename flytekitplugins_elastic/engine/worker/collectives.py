@@ -10,7 +10,7 @@ import json
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,10 +18,13 @@ from msgspec.structs import replace
 from ...progress import Cell, ProgressCounter
 from ..protocol.blame import DEFAULT_GROUP
 from ..protocol.messages import Collective
+from ..protocol.stragglers import UNSEEN
 from ..protocol.texts import MAX_NAME, shorten
 
 LOOK_INTERVAL = 0.04
 MAX_GROUPS = 8
+_HOST_RECORDER, _NCCL_RECORDER = "_dump_fr_trace_json", "_dump_nccl_trace_json"
+"""NCCL has a recorder of its own, in the builds of torch that have NCCL."""
 
 
 def watch(counter: ProgressCounter, answer: Callable[[tuple[Collective, ...]], None]) -> None:
@@ -32,7 +35,8 @@ def watch(counter: ProgressCounter, answer: Callable[[tuple[Collective, ...]], N
 def newest_collectives() -> tuple[Collective, ...]:
     """Of each process group, with the unfinished ones first."""
     newest: dict[str, Collective] = {}
-    for entry in (entry for dump in _dumps(with_entries=True) for entry in dump.get("entries", ())):
+    dumps = (_dump(recorder, with_entries=True) for recorder in (_HOST_RECORDER, _NCCL_RECORDER))
+    for entry in (entry for dump in dumps for entry in dump.get("entries", ())):
         if entry["is_p2p"]:
             continue
         (group, description), number = entry["process_group"], entry["collective_seq_id"]
@@ -48,20 +52,36 @@ def _watch(cells: Any, answer: Callable[[tuple[Collective, ...]], None]) -> None
     chance = random.Random()
     while True:
         time.sleep(LOOK_INTERVAL * chance.uniform(0.5, 1.5))  # Or it could fall into step with the training.
-        groups = [group for dump in _dumps(with_entries=False) for group in dump.get("pg_status", {}).values()]
-        counts = [(int(g["last_enqueued_collective"]), int(g["last_completed_collective"])) for g in groups]
-        if counts:
-            cells[Cell.COLLECTIVES] = sum(entered for entered, _ in counts)
-            cells[Cell.WAITS] += any(entered > completed for entered, completed in counts)
-            cells[Cell.LOOKS] += 1
+        if cells[Cell.LOOKS] != UNSEEN:
+            _look(cells)
         if cells[Cell.IS_ASKED]:
             cells[Cell.IS_ASKED] = 0
             answer(newest_collectives())
 
 
-def _dumps(with_entries: bool) -> Iterator[dict[str, Any]]:
-    """NCCL has a recorder of its own, in the builds of torch that have NCCL."""
-    c10d = sys.modules.get("torch._C._distributed_c10d")
-    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
-        if dump := getattr(c10d, name, None):
-            yield json.loads(dump(with_entries, False))
+def _look(cells: Any) -> None:
+    on_host, on_gpu = _positions(_HOST_RECORDER), _positions(_NCCL_RECORDER)
+    # A rank that has enqueued a collective may only be ahead of its GPU, so it waits from when the GPU starts that.
+    # torch notes the start only with TORCH_NCCL_ENABLE_TIMING, and send and recv mix up a group's numbers.
+    if any(started < 0 <= completed or started > enqueued for enqueued, started, completed in on_gpu):
+        cells[Cell.LOOKS] = UNSEEN
+        return
+    counts = [(enqueued, completed) for enqueued, _, completed in on_host]
+    counts += [(started, completed) for _, started, completed in on_gpu]
+    if counts:
+        cells[Cell.COLLECTIVES] = sum(entered for entered, _ in counts)
+        cells[Cell.WAITS] += any(entered > completed for entered, completed in counts)
+        cells[Cell.LOOKS] += 1
+
+
+def _positions(recorder: str) -> list[list[int]]:
+    """The numbers of each group's last enqueued, started and completed collective, or -1."""
+    groups = _dump(recorder, with_entries=False).get("pg_status", {}).values()
+    return [
+        [int(group[f"last_{stage}_collective"]) for stage in ("enqueued", "started", "completed")] for group in groups
+    ]
+
+
+def _dump(recorder: str, with_entries: bool) -> Any:
+    dump = getattr(sys.modules.get("torch._C._distributed_c10d"), recorder, None)
+    return json.loads(dump(with_entries, False)) if dump else {}
