@@ -44,7 +44,7 @@ RUN touch /src/README.md \
     && pip install "/src${EXTRAS:+[$EXTRAS]}" \
     && pip uninstall -y flytekitplugins-elastic
 
-COPY README.md LICENSE flytekitplugins_elastic_head_start.py /src/
+COPY README.md LICENSE /src/
 COPY flytekitplugins_elastic /src/flytekitplugins_elastic
 RUN pip install --no-deps /src \
     && rm -r /src \

@@ -1,23 +1,6 @@
 from pathlib import Path
 
 from setuptools import find_packages, setup
-from setuptools.command.build_py import build_py
-
-HEAD_START = "flytekitplugins_elastic_head_start"
-
-
-class BuildWithHeadStart(build_py):
-    """Adds the .pth file, for which setuptools has no option."""
-
-    def run(self) -> None:
-        super().run()
-        folder = Path(self.build_lib)
-        if self.editable_mode:  # Its wheel leaves that folder out.
-            folder = Path(self.get_finalized_command("install").install_data).with_name("purelib")
-        folder.mkdir(parents=True, exist_ok=True)
-        line = f'import sys; sys.argv[0].endswith(".py") and __import__("{HEAD_START}").start()\n'
-        (folder / f"{HEAD_START}.pth").write_text(line)
-
 
 setup(
     name="flytekitplugins-elastic",
@@ -28,8 +11,6 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10,<3.13",
     packages=find_packages(include=["flytekitplugins_elastic*"]),
-    py_modules=[HEAD_START],
-    cmdclass={"build_py": BuildWithHeadStart},
     package_data={"flytekitplugins_elastic": ["py.typed"]},
     install_requires=[
         "click>=8.1",

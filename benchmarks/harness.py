@@ -48,7 +48,6 @@ class Job(contextlib.ExitStack):
         env = {**os.environ, **env, "BENCH": json.dumps(self.settings)}
         command = [sys.executable, self.settings.get("workload", WORKLOAD)]
         if self.settings["launcher"] in ("incumbent", "torchrun"):
-            env["FLYTE_ELASTIC_HEAD_START"] = "0"  # The workload names us too, and they must not pay for that.
             env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Their restarts work only with this.
         if launcher := COMMANDS.get(self.settings["launcher"]):
             options = [f"--{name}={value}" for name, value in self.settings["config"].items()]

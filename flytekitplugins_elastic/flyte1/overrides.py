@@ -26,27 +26,34 @@ CONFIG_VARIABLE = "FLYTE_ELASTIC_TASK_CONFIG"
 
 
 def encode(config: Elastic) -> str:
+    """The options that differ from their defaults. This text names the task's copy, so a new option renames none."""
+    options, defaults = _as_json(config), _as_json(Elastic())
+    return json.dumps({name: value for name, value in options.items() if value != defaults[name]}, sort_keys=True)
+
+
+def decode(text: str) -> Elastic:
+    options = json.loads(text)
+    if "restart_policy" in options:
+        options["restart_policy"] = RestartPolicy[options["restart_policy"]]
+    if "run_policy" in options:
+        if clean := options["run_policy"].get("clean_pod_policy"):
+            options["run_policy"]["clean_pod_policy"] = CleanPodPolicy[clean]
+        options["run_policy"] = RunPolicy(**options["run_policy"])
+    return Elastic(**options)
+
+
+def _as_json(config: Elastic) -> Any:
     def plain(value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if hasattr(value, "name"):
             return value.name
-        return vars(value) if hasattr(value, "backoff_limit") else list(value)
+        if hasattr(value, "backoff_limit"):
+            return {name: limit for name, limit in vars(value).items() if limit is not None}
+        return list(value)
 
     options = {option.name: getattr(config, option.name) for option in dataclasses.fields(Elastic)}
-    for newer in ("checkpoint_path", "log_dir"):  # The text names the task, whose name must not change with a release.
-        if options[newer] is None:
-            del options[newer]
-    return json.dumps(options, default=plain, sort_keys=True)
-
-
-def decode(text: str) -> Elastic:
-    options = json.loads(text)
-    options["restart_policy"] = RestartPolicy[options["restart_policy"]]
-    if policy := options["run_policy"]:
-        clean = policy["clean_pod_policy"]
-        options["run_policy"] = RunPolicy(**policy | {"clean_pod_policy": clean and CleanPodPolicy[clean]})
-    return Elastic(**options)
+    return json.loads(json.dumps(options, default=plain))
 
 
 class NodeOverrides:

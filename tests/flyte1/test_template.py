@@ -1,7 +1,8 @@
 import copy
+import hashlib
 import os
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import programs
 import pytest
@@ -141,6 +142,15 @@ def test_an_override_applies_to_its_node_alone_in_the_spec():
     sent = [template.container.env.get(overrides.CONFIG_VARIABLE) for template in templates]
     assert [text and overrides.decode(text).nproc_per_node for text in sent] == [3, 2, 2, None]
     assert nodes[2].metadata.retries.retries == 2
+
+
+def test_a_copy_is_named_from_the_options_that_differ_from_their_defaults():
+    policy = RunPolicy(clean_pod_policy=CleanPodPolicy.NONE, backoff_limit=0)
+    config = Elastic(nnodes=2, max_restarts=0, preload=[], restart_policy=RestartPolicy.NEVER, run_policy=policy)
+    text = '{"nnodes": 2, "restart_policy": "NEVER", "run_policy": {"backoff_limit": 0, "clean_pod_policy": "NONE"}}'
+    assert size.with_config(config).name == f"{size.name}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+    for each in (replace(config, preload=()), Elastic(), Elastic(run_policy=RunPolicy())):
+        assert overrides.decode(size.with_config(each).environment[overrides.CONFIG_VARIABLE]) == each
 
 
 def test_an_override_that_cannot_work_is_refused():

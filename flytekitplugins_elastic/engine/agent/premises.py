@@ -18,13 +18,7 @@ _READ_BY_NATIVE_CODE = (
 )
 _NOT_SETTINGS = {"KMP_INIT_AT_FORK", "KMP_DUPLICATE_LIB_OK", "PYTEST_CURRENT_TEST"}
 """scikit-learn and joblib set the first two at import, and pytest the last for each test."""
-_STATUS_FIELDS = {
-    "Umask": "the umask",
-    "Uid": "the user",
-    "Gid": "the group",
-    "Groups": "the list of groups",
-    "Cpus_allowed": "the CPU affinity",
-}
+_STATUS_FIELDS = ("Umask", "Uid", "Gid", "Groups", "Cpus_allowed")
 
 
 @dataclass(frozen=True)
@@ -33,7 +27,6 @@ class Premises:
     preload: list[str]
     env: dict[str, str]
     attributes: dict[str, str]
-    """Each is under a name that a message can use."""
 
     @classmethod
     def of(cls, method: str, libraries: Sequence[str], preload: Sequence[str], env: Mapping[str, str]) -> Premises:
@@ -42,36 +35,27 @@ class Premises:
         required = ["torch", "torch._dynamo", *libraries] if method == "warm" else []
         return cls(required, list(preload), dict(env), _process_attributes())
 
-    @property
-    def traits(self) -> dict[str, object]:
-        """All but the variables. These must be equal, whatever the imports read."""
-        return {"the list of libraries": [self.required, self.preload], **self.attributes}
-
-    def difference(self, wanted: Premises, readiness: Readiness | None) -> str | None:
-        """Names something that would be different in a new warm process. Until it is ready, any variable may be."""
-        if trait := first_difference(self.traits, wanted.traits):
-            return trait
+    def agree(self, wanted: Premises, readiness: Readiness | None) -> bool:
+        """Whether a new warm process would be the same. Until this one is ready, any variable may matter."""
+        if (self.required, self.preload, self.attributes) != (wanted.required, wanted.preload, wanted.attributes):
+            return False
         if readiness is None:
-            return first_difference(self.env, wanted.env)
+            return self.env == wanted.env
         native = (name for name in {*wanted.env, *self.env} if name.startswith(_READ_BY_NATIVE_CODE))
         after_imports = self.env | readiness.variables_set
-        for name in sorted({*native, *readiness.variables_read} - _NOT_SETTINGS):
-            if wanted.env.get(name) not in (self.env.get(name), after_imports.get(name)):
-                return name
-        return None
-
-
-def first_difference(one: Mapping[str, object], other: Mapping[str, object]) -> str | None:
-    return next((name for name in {**one, **other} if one.get(name) != other.get(name)), None)
+        return all(
+            wanted.env.get(name) in (self.env.get(name), after_imports.get(name))
+            for name in {*native, *readiness.variables_read} - _NOT_SETTINGS
+        )
 
 
 def _process_attributes() -> dict[str, str]:
     limits = {name: number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
     attributes = {name: str(resource.getrlimit(number)) for name, number in limits.items()}
-    attributes["the priority"] = str(os.getpriority(os.PRIO_PROCESS, 0))
+    attributes["priority"] = str(os.getpriority(os.PRIO_PROCESS, 0))
     with contextlib.suppress(OSError):  # No call reads the umask without setting it.
         for line in Path("/proc/thread-self/status").read_text(errors="replace").splitlines():
             field, _, value = line.partition(":")
             if field in _STATUS_FIELDS:
-                attributes[_STATUS_FIELDS[field]] = value
+                attributes[field] = value
     return attributes

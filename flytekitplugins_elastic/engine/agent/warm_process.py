@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import socket
 import subprocess
@@ -20,7 +19,6 @@ from ...threads import start_thread
 from ..worker import warm
 from ..worker.cold_start import python_command
 from ..worker.failures import SetupError
-from . import head_start
 from .premises import Premises
 from .start_methods import StartMethod, WarmMethod, start_method_from
 
@@ -30,30 +28,21 @@ MAX_WARM_PROCESSES = 2
 
 
 class _WarmProcess(WarmMethod):
-    def __init__(self, premises: Premises, started: head_start.HeadStart | None = None) -> None:
+    def __init__(self, premises: Premises) -> None:
         self._premises, self._preload, self._lock = premises, list(premises.preload), threading.Lock()
-        if started:
-            self._attach(started.process, started.control)
-        else:
-            self._launch()
+        self._launch()
 
     def _launch(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._attach(start_warm_process(theirs, self._premises.required, self._preload, self._premises.env), ours)
-
-    def _attach(self, process: subprocess.Popen[bytes], control: socket.socket) -> None:
-        super().__init__(control)
-        self._process = process
+            self._process = start_warm_process(theirs, self._premises.required, self._preload, self._premises.env)
+        super().__init__(ours)
         self._readiness: warm.Readiness | None = None
         self._received, self._problem = b"", ""
 
-    def objection(self, wanted: Premises) -> str | None:
-        """Why it cannot stand in for a new one."""
-        if self._process.poll() is not None or self._problem:
-            return "it has failed"
-        differing = self._premises.difference(wanted, self._readiness)
-        return differing and f"{differing} differs"
+    def can_serve(self, wanted: Premises) -> bool:
+        """Whether it can stand in for a new one."""
+        return self._process.poll() is None and not self._problem and self._premises.agree(wanted, self._readiness)
 
     @property
     def is_ready(self) -> bool:  # type: ignore[override]
@@ -132,9 +121,9 @@ def start_method_for(
         return start_method_from(method, ())
     wanted = Premises.of(method, libraries, preload, env)
     with _warm_lock:
-        chosen = next((process for process in _warm_processes if not process.objection(wanted)), None)
+        chosen = next((process for process in _warm_processes if process.can_serve(wanted)), None)
         if chosen is None:
-            chosen = _from_head_start(wanted) or _WarmProcess(wanted)
+            chosen = _WarmProcess(wanted)
         else:
             _warm_processes.remove(chosen)
         _warm_processes.append(chosen)
@@ -143,20 +132,6 @@ def start_method_for(
             _warm_processes.remove(evicted)
             start_thread("reaper", evicted._process.wait)
     return chosen
-
-
-def _from_head_start(wanted: Premises) -> _WarmProcess | None:
-    if not (started := head_start.claim(wanted)):
-        return None
-    process = _WarmProcess(started.premises, started)
-    if process.objection(wanted):  # The script has set a variable, which the imports may or may not read.
-        with contextlib.suppress(SetupError):
-            process.wait_until_ready()
-    if objection := process.objection(wanted):
-        head_start.log_replacement(objection)
-        process.close()
-        return None
-    return process
 
 
 @atexit.register

@@ -14,7 +14,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgspec
@@ -41,21 +41,14 @@ class Readiness(msgspec.Struct, frozen=True):
 def main() -> None:
     gc.disable()  # Imports make little garbage, and collecting it takes a fifth of their time.
     control, caller_pid = socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3])
-    with then_exit():
-        serve(control, caller_pid, load(sys.argv[4].split(), sys.argv[5:]))
-
-
-def load(required: Sequence[str], preload: Sequence[str]) -> loader.Trouble | None:
-    return loader.load([*map(Footprint, required)], is_trusted=True) or loader.load([*map(Footprint, preload)])
-
-
-def serve(control: socket.socket, caller_pid: int, trouble: loader.Trouble | None) -> None:
-    if _answer(control, trouble):
-        _take_requests(control, caller_pid)
+    with _then_exit():
+        required, preload = [*map(Footprint, sys.argv[4].split())], [*map(Footprint, sys.argv[5:])]
+        if _answer(control, loader.load(required, is_trusted=True) or loader.load(preload)):
+            _take_requests(control, caller_pid)
 
 
 @contextmanager
-def then_exit() -> Iterator[None]:
+def _then_exit() -> Iterator[None]:
     """Without the libraries' exit handlers, which are the workers' to run."""
     try:
         yield
@@ -101,7 +94,7 @@ def _take_requests(control: socket.socket, parent_pid: int) -> None:
 
 
 def _branch(control: socket.socket) -> None:
-    with then_exit():
+    with _then_exit():
         supervisor.die_with_parent()
         control.sendall(msgspec.json.encode(Readiness(pid=os.getpid())) + b"\n")
         _take_requests(control, os.getppid())
