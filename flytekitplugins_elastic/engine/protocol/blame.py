@@ -26,32 +26,27 @@ def first_cause(failures: Iterable[Failure]) -> Failure:
 
 
 def explain_hang(hang: Failure, stacks: Iterable[Stack]) -> Failure:
-    """Blames the ranks that the others wait for, whichever rank's clock ran out first."""
+    """Blames the ranks that the others wait for, whichever rank's clock ran out first.
+
+    Where nothing points at a rank, the failure has no rank and no host, and so counts against no node.
+    """
     stacks = sorted(stacks, key=lambda stack: stack.ranks)
-    missing, waits = _absences(stacks)
+    entered, absent, waits = _attendance(stacks)
+    missing = absent - entered  # A rank that is held up in one collective cannot be blamed for missing the next.
     groups = sorted(
         _merge(stacks, missing),
         key=lambda s: (not s.stopped, s.ranks[0] not in missing, _is_waiting(s), len(s.ranks), s.beats, s.ranks),
     )
-    if not groups:
-        return hang
-    stuck = groups[0]
-    if stuck.stopped:
-        verdict = "its process was stopped"
-    elif len(groups) == 1:
-        verdict = "all ranks are at the same line" if len(stuck.ranks) > 1 else "it is stuck"
-    elif not _is_waiting(stuck):
-        verdict = f"{name_ranks(stuck.ranks)} stuck outside any collective"
+    hang = replace(hang, stacks=tuple(groups[:MAX_DISTINCT_STACKS]))
+    if not missing and (why := _why_none_stands_out(stacks, entered)):
+        hang = replace(hang, rank=None, host="", output="")
+        verdict = f"The job {hang.message}: {why}, so no node is blamed"
     else:
-        verdict = f"ranks wait in different collectives, with {name_ranks(stuck.ranks)} the odd one out"
-    return replace(
-        hang,
-        rank=stuck.ranks[0],
-        host=stuck.host,
-        message=shorten("\n".join([f"{hang.message}: {verdict}", *waits[:MAX_DISTINCT_STACKS]]), MAX_MESSAGE),
-        output=hang.output if hang.rank == stuck.ranks[0] else "",
-        stacks=tuple(groups[:MAX_DISTINCT_STACKS]),
-    )
+        stuck = groups[0]
+        output = hang.output if hang.rank == stuck.ranks[0] else ""
+        hang = replace(hang, rank=stuck.ranks[0], host=stuck.host, output=output)
+        verdict = f"{hang.message}: {_describe_stuck(stuck, is_alone=len(groups) == 1)}"
+    return replace(hang, message=shorten("\n".join([verdict, *waits[:MAX_DISTINCT_STACKS]]), MAX_MESSAGE))
 
 
 def explain(failure: Failure, with_output: bool = True) -> str:
@@ -77,12 +72,38 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
 
 
-def _absences(stacks: Sequence[Stack]) -> tuple[set[int], list[str]]:
-    """The ranks that have not entered a collective in which others wait, and a sentence on each such collective."""
+def _why_none_stands_out(stacks: Sequence[Stack], entered: set[int]) -> str:
+    """Empty if a rank does."""
+    if not stacks:
+        return "no rank told where it was"
+    if any(stack.stopped for stack in stacks):
+        return ""
+    if len(entered) == len(stacks):
+        return "every rank has entered a collective that does not finish"
+    if len(stacks) == 1:
+        return ""
+    if len({stack.text for stack in stacks}) == 1:
+        return "all ranks are at the same line"
+    return "every rank waits for another" if all(map(_is_waiting, stacks)) else ""
+
+
+def _describe_stuck(stuck: Stack, is_alone: bool) -> str:
+    if stuck.stopped:
+        return "its process was stopped"
+    if is_alone:
+        return "it is stuck"
+    if not _is_waiting(stuck):
+        return f"{name_ranks(stuck.ranks)} stuck outside any collective"
+    return f"ranks wait in different collectives, with {name_ranks(stuck.ranks)} the odd one out"
+
+
+def _attendance(stacks: Sequence[Stack]) -> tuple[set[int], set[int], list[str]]:
+    """The ranks that have entered an unfinished collective, those that one lacks, and a sentence on each."""
     by_group: dict[str, dict[int, Collective]] = defaultdict(dict)
     for stack in stacks:
         for each in stack.collectives:
             by_group[each.group][stack.ranks[0]] = each
+    entered: set[int] = set()
     missing: set[int] = set()
     sentences = []
     for group, known in by_group.items():
@@ -91,6 +112,7 @@ def _absences(stacks: Sequence[Stack]) -> tuple[set[int], list[str]]:
         names: dict[str, list[int]] = defaultdict(list)
         for rank, each in known.items():
             if each.entered >= number:
+                entered.add(rank)
                 names[f"entered {each.name}" if each.waits_in == number else "went through it"].append(rank)
         # Of any other group, only the members that have used it are known.
         members = [stack.ranks[0] for stack in stacks] if group == DEFAULT_GROUP else known
@@ -99,7 +121,7 @@ def _absences(stacks: Sequence[Stack]) -> tuple[set[int], list[str]]:
             missing.update(absent)
         listed = "; ".join(f"{name_ranks(ranks)} {what}" for what, ranks in names.items())
         sentences.append(f"Collective {number} of {group}: {listed}.")
-    return missing, sentences
+    return entered, missing, sentences
 
 
 def _merge(stacks: Iterable[Stack], missing: set[int]) -> list[Stack]:

@@ -132,7 +132,8 @@ class Checks:
         assert not error.symptom, "the error is a symptom"
         if error.kind == "hang" and set(self.faults) <= WORKER_FAULTS:
             stuck = {w.pod.node.name for r in self._job.rounds.values() for w in r.workers.values() if w.is_stuck}
-            assert error.host in stuck, "the error blames a rank that only waited"
+            are_all_stuck = [(stack.text, len(stack.ranks) > 1) for stack in error.stacks] == [("sleep()", True)]
+            assert error.host in ({""} if are_all_stuck else stuck), "the error blames a rank that only waited"
 
     def _check_exit(self, pod, event, ending):
         if isinstance(event, io.Crashed) or (ending.kind == "left" and "crash_a_thread" in self.faults):
