@@ -68,10 +68,8 @@ class Call:
 
 def error_for(failure: Failure, original: Exception | None = None) -> Exception:
     """Flyte 2 retries every error but a `NonRecoverableError`."""
-    is_final = failure.kind == "setup" or (failure.type_module, failure.type_name) == (
-        "flyte.errors",
-        "NonRecoverableError",
-    )
+    is_declared_final = (failure.type_module, failure.type_name) == ("flyte.errors", "NonRecoverableError")
+    is_final = is_declared_final or (failure.kind == "setup" and not failure.recoverable)
     code = getattr(original, "code", None) if isinstance(original, RuntimeUserError) else failure.type_name
     text, code = explain(failure), code or "WorkerFailedError"
     error: Exception = NonRecoverableError(text, code) if is_final else RuntimeUserError(code, text)

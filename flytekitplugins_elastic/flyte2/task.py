@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import flyte
 import flyte.report
-from flyte.errors import NonRecoverableError
+from flyte.errors import NonRecoverableError, RuntimeUserError
 from flyte.extend import AsyncFunctionTaskTemplate, TaskPluginRegistry
 from flyte.models import ActionID, NativeInterface, RawDataPath, SerializationContext, TaskContext
 
@@ -22,6 +22,7 @@ from ..checkpoint.format.location import BlobLocation
 from ..cluster import template
 from ..engine import Work, checkpoint_path, pod
 from ..engine.placement import Attempt, Placement, Setting, place
+from ..engine.spec import NodeSetupError
 from ..engine.worker.failures import SetupError
 from ..engine.worker.user_modules import refuse_call_during_import
 from ..sigterm import exit_on_sigterm
@@ -87,6 +88,8 @@ class ElasticTask(AsyncFunctionTaskTemplate[Any, Any, Any]):
                 locate=partial(setting.lasting, path, placement.spec.join.job_id),
             )
             outcome = engine.run(placement.spec, work, reporter := TabReporter(self, setting, is_direct_call=not given))
+        except NodeSetupError as error:
+            raise RuntimeUserError("SetupError", str(error)) from None  # A retry may get another machine.
         except SetupError as error:
             raise NonRecoverableError(str(error), "SetupError") from None
         outcome.exit_if_cut_short()
