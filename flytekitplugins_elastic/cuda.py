@@ -7,6 +7,7 @@ torch is imported on first use, since the program may have variables to set befo
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -33,9 +34,12 @@ def is_initialized() -> bool:
 
 def has_started() -> bool:
     """Whether this process has used CUDA in any way, after which its forks cannot."""
-    # `is_available()` starts the driver, which shows only as a device that stays open.
-    paths = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/dev/fd"))
-    return is_initialized() or any(path.startswith("/dev/nvidia-uvm") for path in paths)
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return is_initialized()  # torch's builds for other GPUs have other drivers.
+    # `is_available()` starts the driver, and torch keeps no note of that. Until then, the driver refuses every call.
+    return is_initialized() or not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
 
 
 def gpus_in_use() -> list[torch.device]:

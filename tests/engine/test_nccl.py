@@ -1,10 +1,12 @@
 """What only NCCL does: its calls enqueue, and the GPU gets to them later. Its recorder and its groups are stand-ins."""
 
+import ctypes
 import json
 import os
 import sys
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -76,6 +78,12 @@ def test_fork_is_refused_once_the_driver_has_started(monkeypatch):
     @task(task_config=Elastic(start_method="fork"))
     def train() -> None: ...
 
-    monkeypatch.setattr(cuda, "has_started", lambda: True)
+    def library(name, *args, load=ctypes.CDLL, **options):
+        return driver if name == "libcuda.so.1" else load(name, *args, **options)
+
+    driver = SimpleNamespace(cuDeviceGetCount=lambda count: 3)  # CUDA_ERROR_NOT_INITIALIZED
+    monkeypatch.setattr(ctypes, "CDLL", library)
+    assert not cuda.has_started(), "importing torch may load the driver"
+    driver.cuDeviceGetCount = lambda count: 0
     with pytest.raises(Exception, match="has used CUDA"):
         train()
