@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -25,14 +26,13 @@ _DURATION_KEYS = (
     "heartbeat_timeout",
     "keep_alive_interval",
 )
+_YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
+_TEXT_KEYS = ("etcd_prefix", "ca_cert", "ssl_cert", "ssl_cert_key", "user", "password_file")
 _COMMON_KEYS = (*_DURATION_KEYS, "keep_alive_max_attempt")
 BUILT_IN_BACKENDS = {
     "c10d": (*_COMMON_KEYS, "is_host", "store_type"),
     "static": (*_COMMON_KEYS, "rank"),
-    "etcd-v3": (
-        *_COMMON_KEYS,
-        *("protocol", "etcd_prefix", "ca_cert", "ssl_cert", "ssl_cert_key", "user", "password_file"),
-    ),
+    "etcd-v3": (*_COMMON_KEYS, "protocol", *_TEXT_KEYS),
 }
 
 
@@ -228,12 +228,24 @@ def parse_count(option: str, value: object, least: int = 0) -> int:
 
 def parse_positive(option: str, value: Any, fix: str, allow_zero: bool = False) -> float:
     try:
-        number = float(value)
+        number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number) or number < 0 or (number == 0 and not allow_zero):
         _refuse(option, value, fix)
     return number
+
+
+def parse_switch(option: str, value: object) -> bool:
+    """For a setting that may come as a text, from a variable or from `--rdzv-conf`."""
+    if (word := str(value).lower()) not in (*_YES, *_NO):
+        _refuse(option, value, "use 1 or 0")
+    return word in _YES
+
+
+def check_bool(option: str, value: object) -> None:
+    if value not in (True, False):  # A text such as "no" would count as true.
+        _refuse(option, value, "use True or False")
 
 
 def check_rdzv_configs(backend: str, configs: Mapping[str, Any]) -> None:
@@ -253,6 +265,11 @@ def check_rdzv_configs(backend: str, configs: Mapping[str, Any]) -> None:
     for key, choices in (("store_type", ("tcp",)), ("protocol", ("http", "https"))):
         if configs.get(key, choices[0]) not in choices:
             _refuse(f"rdzv_configs[{key!r}]", configs[key], f"use {_choices(choices)}")
+    for key in _TEXT_KEYS:
+        if not isinstance(configs.get(key) or "", str | os.PathLike):
+            _refuse(f"rdzv_configs[{key!r}]", configs[key], "use a text")
+    parse_switch("rdzv_configs['is_host']", configs.get("is_host", False))
+    parse_count("rdzv_configs['rank']", configs.get("rank", 0))
     Timeouts.parse(configs)
 
 
@@ -271,12 +288,27 @@ def check(config: Elastic) -> None:
         _refuse("preload", config.preload, 'it needs start_method="warm" or "forkserver"')
     if config.log_ranks is not None and not _is_collection(config.log_ranks, lambda r: type(r) is int and r >= 0):
         _refuse("log_ranks", config.log_ranks, "use a list of ranks, such as [0]")
-    if (path := config.checkpoint_path) is not None and not _is_path(path):
-        _refuse("checkpoint_path", path, 'use a URI or a folder, such as "s3://runs/{inputs.name}"')
-    if (path := config.log_dir) is not None and (not _is_path(path) or "://" in os.fspath(path)):
+    check_bool("increase_shared_mem", config.increase_shared_mem)
+    if config.checkpoint_path is not None:
+        _check_checkpoint_path(config.checkpoint_path)
+    if (path := config.log_dir) is not None and (not _is_path(path) or re.match(r"\w\w+:/", os.fspath(path))):
         _refuse("log_dir", path, 'use a local folder, such as "logs". On a cluster it is stored with the task')
+    if path is not None and "{inputs." in os.fspath(path):
+        _refuse("log_dir", path, "it takes no inputs, and each job gets a folder of its own inside it")
     _check_rendezvous(config)
     _check_policies(config)
+
+
+def _check_checkpoint_path(path: str | os.PathLike[str]) -> None:
+    example = 'such as "s3://runs/{inputs.name}"'
+    if not _is_path(path) or (text := os.fspath(path)).endswith("://"):
+        _refuse("checkpoint_path", path, f"use a URI or a folder, {example}")
+    if re.search(r"[{}]", re.sub(r"\{[^{}]*\}", "", text)):
+        _refuse("checkpoint_path", path, f"put each input in one pair of braces, {example}")
+    if re.match(r"\w\w+:/(?!/)", text):  # It would be a local folder, which ends with its pod.
+        _refuse("checkpoint_path", path, f"a URI needs two slashes, and a Path drops one, so use a text {example}")
+    if text.startswith(("memory://", "elastic-agent://")):
+        _refuse("checkpoint_path", path, f"that store ends with the job, so use a URI or a folder, {example}")
 
 
 def _check_rendezvous(config: Elastic) -> None:
@@ -322,11 +354,12 @@ def _seconds(option: str, value: Any, allow_zero: bool = False) -> float:
 
 
 def _is_collection(value: object, accepts: Callable[[Any], bool]) -> bool:
-    return isinstance(value, Collection) and not isinstance(value, str) and all(map(accepts, value))
+    return isinstance(value, Collection) and not isinstance(value, str | bytes) and all(map(accepts, value))
 
 
 def _is_path(value: object) -> bool:
-    return isinstance(value, str | os.PathLike) and bool(os.fspath(value))
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return isinstance(text, str) and bool(text.strip()) and "\0" not in text
 
 
 def _is_module_name(name: str) -> bool:

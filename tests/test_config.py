@@ -1,10 +1,11 @@
 import dataclasses
 import re
+from pathlib import Path
 
 import pytest
 from flytekitplugins import kfpytorch
 
-from flytekitplugins_elastic import Elastic, RunPolicy, limits
+from flytekitplugins_elastic import Elastic, ElasticScript, RunPolicy, limits
 from flytekitplugins_elastic.config import Endpoint, NodeRange, Timeouts
 
 
@@ -33,6 +34,18 @@ from flytekitplugins_elastic.config import Endpoint, NodeRange, Timeouts
         ({"preload": ["a"], "start_method": "spawn"}, 'needs start_method="warm"'),
         ({"log_ranks": 0}, "such as [0]"),
         ({"log_dir": "s3://logs"}, "use a local folder"),
+        ({"log_dir": "logs/{inputs.name}"}, "it takes no inputs"),
+        ({"checkpoint_path": "ck/{inputs.x"}, "one pair of braces"),
+        ({"checkpoint_path": "ck/{{inputs.x}}"}, "one pair of braces"),
+        ({"checkpoint_path": Path("s3://runs/first")}, "a Path drops one"),
+        ({"checkpoint_path": "memory://run"}, "that store ends with the job"),
+        ({"checkpoint_path": "s3://"}, "use a URI or a folder"),
+        ({"checkpoint_path": " "}, "use a URI or a folder"),
+        ({"increase_shared_mem": "no"}, "increase_shared_mem='no' is not valid: use True or False"),
+        ({"hang_timeout": True}, "hang_timeout=True"),
+        ({"rdzv_configs": {"is_host": "maybe"}}, "rdzv_configs['is_host']='maybe'"),
+        ({"rdzv_backend": "static", "rdzv_configs": {"rank": "first"}}, "rdzv_configs['rank']='first'"),
+        ({"rdzv_backend": "etcd-v3", "rdzv_configs": {"ca_cert": True}}, "rdzv_configs['ca_cert']=True"),
         ({"restart_policy": "never"}, "RestartPolicy.FAILURE"),
         ({"run_policy": RunPolicy(backoff_limit=-1)}, "backoff_limit=-1"),
     ],
@@ -49,6 +62,31 @@ def test_a_password_is_refused_and_not_repeated(options):
     with pytest.raises(ValueError, match="FLYTE_ELASTIC_ETCD") as error:
         Elastic(rdzv_backend="etcd-v3", **options)
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"args": ["--lr={inputs.lr"]}, "mistyped placeholder"),
+        ({"args": ["{inputs.lr:.3f}"]}, "mistyped placeholder"),
+        ({"args": ["{{.inputs.lr}}"]}, "mistyped placeholder"),
+        ({"args": {"--lr": 1}}, "use a list"),
+        ({"pass_local_rank": "no"}, "use True or False"),
+        ({"task_config": kfpytorch.Elastic()}, "use this package's Elastic"),
+        ({"retry": 3}, "no option 'retry'"),
+        ({"nnodes": 2}, "use task_config=Elastic(nnodes=...)"),
+    ],
+)
+def test_a_wrong_option_of_a_script_is_named_with_its_fix(options, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        ElasticScript("train", executable="true", inputs={"lr": float}, **options)
+
+
+def test_a_script_keeps_what_task_would():
+    options = {"args": ["{{inputs.lr}}", "${inputs.lr}", '{"lr": {inputs.lr}}'], "inputs": {"lr": float}}
+    cache = {"cache": True, "cache_version": "1", "cache_ignore_input_vars": ("lr",)}
+    script = ElasticScript("train", executable="true", labels={"a": "b"}, enable_deck=True, **options, **cache)
+    assert (script.metadata.cache_ignore_input_vars, script.metadata.labels) == (("lr",), {"a": "b"})
 
 
 def test_another_handlers_keys_are_not_checked():

@@ -12,12 +12,18 @@ from typing import Any
 
 # `{{name}}` is an escape. Other braces, as in JSON or `${HOME}`, are plain text.
 _PLACEHOLDER = re.compile(r"\{(?P<escaped>\{[A-Za-z_][\w.]*\})\}|(?<!\$)\{(?P<name>[A-Za-z_][\w.]*)\}|\$\{local_rank\}")
+_MISTYPED = re.compile(r"(?<![${])\{[\s{.]*(?:in|out)puts\.\w")
 
 Values = Mapping[str, "str | list[str]"]
 
 
 def check(templates: Sequence[str], known: Collection[str]) -> None:
     for template in templates:
+        if _MISTYPED.search(_PLACEHOLDER.sub("", template)):
+            raise ValueError(
+                f"{template!r} has a mistyped placeholder: write {{inputs.NAME}} or {{outputs.NAME}}, and nothing else "
+                "between the braces."
+            )
         for match in _PLACEHOLDER.finditer(template):
             if match["name"] and match["name"] not in known:
                 choices = ", ".join(f"{{{name}}}" for name in known) or "none is declared"

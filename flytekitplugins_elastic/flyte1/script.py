@@ -5,20 +5,25 @@ from __future__ import annotations
 import inspect
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-from flytekit import FlyteDirectory, FlyteFile, TaskMetadata, current_context
+from flytekit import FlyteDirectory, FlyteFile, TaskMetadata, current_context, task
 from flytekit.core.interface import Interface
 from flytekit.core.python_function_task import PythonInstanceTask
 from flytekit.extras.tasks.shell import OutputLocation
 
-from ..config import Elastic
+from ..config import Elastic, check_bool
 from ..engine.worker.programs import Program
 from . import arguments, shipping
 from .node_paths import Place, Roots
 from .task import ElasticTask
+
+_METADATA = {
+    *("retries", "timeout", "interruptible", "deprecated"),
+    *("cache", "cache_version", "cache_serialize", "cache_ignore_input_vars"),
+}
 
 
 class ElasticScript(ElasticTask, PythonInstanceTask[Elastic]):
@@ -49,8 +54,12 @@ class ElasticScript(ElasticTask, PythonInstanceTask[Elastic]):
     ) -> None:
         if [script, module, executable].count(None) != 2:
             raise ValueError(f"ElasticScript {name!r} needs exactly one of script=, module= and executable=.")
-        if isinstance(args, str):
+        if isinstance(args, str | bytes | Mapping | Set):
             raise ValueError(f"args={args!r} is not valid: use a list with one word in each item.")
+        if not isinstance(task_config, Elastic | None):
+            raise ValueError(f"task_config={task_config!r} is not valid: use this package's Elastic.")
+        check_bool("pass_local_rank", pass_local_rank)
+        _check_keywords(kwargs)
         folder = _defining_folder()
         self._program = _locate(script, module, executable, folder)
         if cwd is not None:
@@ -101,9 +110,19 @@ def _working_directory() -> str:
     return str(getattr(folder, "name", folder))
 
 
+def _check_keywords(names: Iterable[str]) -> None:
+    """A task's constructor takes any keyword, and ignores those that it does not know."""
+    takers = [task, *(vars(base)["__init__"] for base in PythonInstanceTask.__mro__ if "__init__" in vars(base))]
+    known = _METADATA.union(*(inspect.signature(taker).parameters for taker in takers))
+    for name in names:
+        if name not in known:
+            fix = f"task_config=Elastic({name}=...)" if name in vars(Elastic()) else "the keywords of @task"
+            raise ValueError(f"ElasticScript has no option {name!r}: use {fix}.")
+
+
 def _with_metadata(options: dict[str, Any]) -> dict[str, Any]:
     """`@task` turns these into metadata. A task's constructor would drop them without a word."""
-    names = options.keys() & {"retries", "timeout", "interruptible", "cache", "cache_version", "cache_serialize"}
+    names = options.keys() & _METADATA
     if names and "metadata" in options:
         raise ValueError(f"Give {', '.join(sorted(names))} inside metadata=, or leave metadata= out.")
     metadata = TaskMetadata(**{name: options.pop(name) for name in names})

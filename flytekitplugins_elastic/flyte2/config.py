@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 from .. import config
-from ..config import CleanPodPolicy, RestartPolicy, RunPolicy, parse_count
+from ..config import CleanPodPolicy, RestartPolicy, RunPolicy, check_bool, parse_count
 
 COLLECTIVE_TIMEOUT = "FLYTE_NCCL_COLLECTIVE_TIMEOUT_SEC"
 
@@ -59,6 +59,8 @@ class Elastic:
             "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "nccl_heartbeat_timeout_sec",
             COLLECTIVE_TIMEOUT: "nccl_collective_timeout_sec",
         }
+        for option in ("nccl_enable_monitoring", "nccl_async_error_handling"):
+            check_bool(option, getattr(self, option))
         switches = {"TORCH_NCCL_ENABLE_MONITORING": "1" if self.nccl_enable_monitoring else "0"}
         if self.nccl_async_error_handling:
             switches["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ..config import START_METHODS
+from ..config import START_METHODS, parse_switch
 
 REFUSED = {
     "event-log-handler": "set FLYTE_ELASTIC_EVENTS to a file, which gets each event as a line of JSON",
@@ -29,6 +29,7 @@ _HARMLESS = {
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
+    """Raises a `ValueError` for a wrong variable, and exits for a wrong flag."""
     flags = (parser := new_parser()).parse_args(words)
     for name, fix in REFUSED.items():
         if (value := getattr(flags, name.replace("-", "_"))) and value != _HARMLESS.get(name):
@@ -48,9 +49,9 @@ def new_parser() -> argparse.ArgumentParser:
 
     def add(name: str, text: str, default: Any = None, short: str = "", **options: Any) -> None:
         spellings = dict.fromkeys(filter(None, (short, f"--{name}", f"--{name.replace('-', '_')}")))
-        given = os.environ.get(f"PET_{name.replace('-', '_').upper()}")
+        given = os.environ.get(variable := f"PET_{name.replace('-', '_').upper()}")
         if default is False:
-            options |= {"action": "store_true", "default": given not in (None, "", "0")}
+            options |= {"action": "store_true", "default": parse_switch(variable, given or False)}
         else:
             options |= {"default": given or default, "metavar": options.get("metavar", name.rpartition("-")[2].upper())}
         group.add_argument(*spellings, help=text, **options)

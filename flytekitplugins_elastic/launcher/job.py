@@ -39,7 +39,7 @@ def job_of(flags: argparse.Namespace, words: Sequence[str]) -> tuple[Spec, Work]
         max_restarts=flags.max_restarts,
         hang_timeout=flags.hang_timeout,
         preload=tuple(filter(None, flags.preload.split(","))),
-        checkpoint_path=flags.checkpoint_path or None,
+        checkpoint_path=flags.checkpoint_path,
     )
     if (program.form, config.start_method) == ("executable", "warm"):  # It would import torch for nothing.
         config = replace(config, start_method="forkserver")

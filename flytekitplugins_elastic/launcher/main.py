@@ -27,8 +27,8 @@ WRONG_USAGE = 2
 
 
 def main(words: Sequence[str]) -> int:
-    parsed = flags.parse(words)
     try:
+        parsed = flags.parse(words)
         spec, work = job.job_of(parsed, words)
     except (ValueError, SetupError) as error:
         return _refuse(error, 1 if isinstance(error, NodeSetupError) else WRONG_USAGE)

@@ -72,6 +72,14 @@ def test_each_flag_of_torchrun_is_honoured_or_refused_by_name(action, monkeypatc
         assert meaning(*others) == expected
 
 
+def test_a_switch_in_a_variable_means_what_it_says(monkeypatch):
+    monkeypatch.setenv("PET_MODULE", "false")
+    assert flags.parse(["train"]).module is False
+    monkeypatch.setenv("PET_MODULE", "never")
+    result = cli("run", "train")
+    assert (result.exit_code, "PET_MODULE='never' is not valid" in result.stderr) == (2, True)
+
+
 def test_the_words_after_the_script_are_the_scripts():
     words = ["--nproc_per_node", "2", "train.py", "--nnodes", "9", "-h", "--", "-m"]
     assert flags.parse(words).arguments == torchrun.parse_args(words).training_script_args == words[3:]
@@ -97,6 +105,8 @@ def test_trainer_2s_variables_with_a_minimum(monkeypatch):
         ("--nnodes=2 --rdzv-backend=etcd-v3 --rdzv-endpoint=h train.py", "--rdzv-id of its own"),
         ("--nnodes=2 --standalone train.py", "--standalone runs one node"),
         ("-m --no-python train", "leave --no-python out"),
+        ("--checkpoint-path= train.py", "use a URI or a folder"),
+        ("--nnodes=2 --rdzv-backend=c10d --rdzv-conf=is_host=maybe train.py", "use 1 or 0"),
         ("absent.py", "does not exist"),
         ("-m absent", "cannot be found"),
     ],
