@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
+import re
 import tempfile
 import typing
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from flytekit import FlyteDirectory, FlyteFile
 from flytekit.core.context_manager import FlyteContext
 
 from ..checkpoint.format.classes import attributes_of, set_attributes
+from ..checkpoint.format.location import copy_to_disk
 
 PROTOCOL = "elastic-agent"
 
@@ -66,6 +68,7 @@ def _copy_out(uri: Any, ctx: FlyteContext) -> str:
     filesystem, path = fsspec.url_to_fs(uri)
     if not filesystem.exists(path):
         raise FileNotFoundError(f"The task returns {uri}, and rank 0's node has no such file.")
-    local = os.path.join(tempfile.mkdtemp(dir=ctx.file_access.local_sandbox_dir), os.path.basename(path) or "files")
-    filesystem.get(path, local, recursive=True)
+    name = re.sub(r"[*?[]", "_", os.path.basename(path)) or "files"  # flytekit's upload would read it as a pattern.
+    local = os.path.join(tempfile.mkdtemp(dir=ctx.file_access.local_sandbox_dir), name)
+    copy_to_disk(filesystem, path, local)
     return local

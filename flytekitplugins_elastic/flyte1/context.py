@@ -29,6 +29,7 @@ from flytekit.interfaces.random import random as flyte_random
 from flytekit.interfaces.stats.taggable import get_stats
 from flytekit.loggers import user_space_logger
 
+from ..checkpoint.format.location import copy_to_disk
 from ..engine.worker import main as worker
 from . import internals
 from .node_paths import own_working_directory
@@ -131,7 +132,7 @@ class _RestartCheckpoint(SyncCheckpoint):
             raise ValueError(f"A checkpoint is restored into a folder, and {target} is not one.")
         folder, names = newest
         for name in names:
-            self._storage.filesystem(folder).get(f"{folder.rstrip('/')}/{name}", str(target / name), recursive=True)
+            copy_to_disk(self._storage.filesystem(folder), f"{folder.rstrip('/')}/{name}", str(target / name))
         return target
 
     def _newest(self) -> tuple[str, list[str]] | None:

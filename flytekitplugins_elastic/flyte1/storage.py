@@ -46,8 +46,10 @@ class Storage:
 
 def blob_location(ctx: FlyteContext) -> BlobLocation | None:
     """Where `checkpoint.save` keeps this attempt's steps, and the previous attempt's."""
-    current, previous = internals.checkpoint_paths(ctx.user_space_params) if ctx.user_space_params else (None, None)
-    if not current:
+    params = ctx.user_space_params
+    current, previous = internals.checkpoint_paths(params) if params else (None, None)
+    if not (params and current):
         return None
     current, previous = (path and f"{path.rstrip('/')}/{OUR_CHECKPOINTS}" for path in (current, previous))
-    return BlobLocation(Storage.of(ctx.file_access).filesystem, str(current), previous)
+    filesystem = Storage.of(ctx.file_access).filesystem
+    return BlobLocation(filesystem, str(current), previous, output_prefix=params.output_metadata_prefix)

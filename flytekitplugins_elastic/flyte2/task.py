@@ -128,7 +128,7 @@ def _checkpoints(context: TaskContext) -> BlobLocation | None:
     paths = context.checkpoint_paths
     given = (paths.checkpoint_path, paths.prev_checkpoint_path) if paths else (None, None)
     current, previous = (f"{path.rstrip('/')}.elastic" if path and path.strip('" ') else None for path in given)
-    return BlobLocation(filesystem, current, previous) if current else None
+    return BlobLocation(filesystem, current, previous, output_prefix=context.output_path) if current else None
 
 
 def _local_context(name: str) -> TaskContext:

@@ -46,9 +46,11 @@ def attempt(minio, s3):
     """Starts the task's next attempt, and gives its first node, its ranks and its folder."""
     bucket, folders, clusters = minio.new_bucket(), [None], []
 
-    def start(nodes=1, refuses=()):
+    def start(nodes=1, refuses=(), numbered=True):
         folders.append(f"{bucket}/{len(folders)}")
-        clusters.append(cluster := Cluster(BlobLocation(lambda _: Watched(s3, refuses), folders[-1], folders[-2])))
+        outputs = f"{bucket}/data/{len(clusters)}" if numbered else None
+        location = BlobLocation(lambda _: Watched(s3, refuses), folders[-1], folders[-2], output_prefix=outputs)
+        clusters.append(cluster := Cluster(location))
         servers = [cluster.new_node() for _ in range(nodes)]
         return servers[-1], cluster.start_round(*servers), folders[-1]
 
@@ -152,19 +154,28 @@ def test_a_step_that_was_stored_and_never_copied_is_not_forgotten(tmp_path):
         assert loaded_steps(cluster.start_round(nodes[1])) == [3]
 
 
-def test_an_attempt_that_could_not_write_is_named_by_the_next(attempt, caplog):
+def test_a_retry_resumes_after_attempts_that_could_write_nothing(attempt, caplog):
     node, ranks, _ = attempt()
     save(ranks, 5)
     node.flush().result()
-    node, ranks, mute = attempt(refuses=["pipe_file"])
-    assert loaded_steps(ranks) == [5]
+    for _ in range(2):
+        node, ranks, mute = attempt(refuses=["pipe_file"])
+        assert loaded_steps(ranks) == [5]
     wait_for(lambda: f"cannot write {mute}/previous.json: PermissionError" in caplog.text, "the warning")
-    assert loaded_steps(attempt()[1]) == [None]
+    assert loaded_steps(attempt()[1]) == [5]
+    assert "CANNOT TELL" not in caplog.text
+
+
+def test_only_an_attempt_that_cannot_name_the_earlier_ones_says_that_it_cannot_tell(attempt, caplog):
+    attempt(refuses=["pipe_file"])
+    _, ranks, mute = attempt(refuses=["pipe_file"])
+    assert loaded_steps(ranks) == [None] and "CANNOT TELL" not in caplog.text
+    assert loaded_steps(attempt(numbered=False)[1]) == [None]
     assert f"CANNOT TELL whether an earlier attempt stored one: {mute} is empty" in caplog.text
 
 
 def test_pruning_that_fails_gets_one_warning(attempt, s3, caplog):
-    node, ranks, folder = attempt(refuses=["rm"])
+    node, ranks, folder = attempt(refuses=["rm_file"])
     for step in range(6):
         save(ranks, step)
         node.flush().result()
@@ -193,7 +204,7 @@ def test_the_default_interval_grows_with_the_state():
 @pytest.mark.parametrize(
     ("name", "contents", "warning"),
     [
-        ("manifest.json", None, "its upload was cut short"),
+        ("manifest.json", None, ""),
         ("manifest.json", b'{"form', "manifest.json cannot be read"),
         ("state.0.*", b"rot", "piece 0 of state does not match its checksum"),
         ("rank-1.0.*", None, "piece 0 of rank-1 is missing"),
@@ -207,7 +218,63 @@ def test_a_damaged_upload_falls_back_to_the_one_before(attempt, s3, capsys, name
     (path,) = s3.glob(f"{folder}/step-000000000002-1-0/{name}")
     s3.pipe_file(path, contents) if contents else s3.rm_file(path)
     assert loaded_steps(attempt(nodes=2)[1]) == [1, 1]
-    assert warning in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert warning in said and ("skipping the checkpoint" in said) == bool(warning), "a cut-short upload is no damage"
+
+
+@pytest.mark.parametrize("pattern", ["step-*/manifest.json", "step-*/rank-1.0.*"])
+def test_with_every_step_damaged_the_job_stops_and_touches_none(tmp_path, pattern):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    with Cluster(in_folder(tmp_path)) as cluster:
+        ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+        for step in (1, 2):
+            save(ranks, step, per_rank=True)
+            nodes[0].flush().result()
+        whole = contents()
+        for path in tmp_path.glob(pattern):
+            path.write_bytes(b"")
+        damaged, nodes = contents(), cluster.new_nodes(2)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=f"No stored step can be loaded, and {tmp_path}/step-0+2-1-0 is dam"):
+                cluster.start_round(*nodes)
+        together(lambda node: node.flush().result(), nodes)
+        assert contents() == damaged
+        for path, data in whole.items():
+            path.write_bytes(data)
+        assert loaded_steps(cluster.start_round(*nodes)) == [2, 2]
+
+
+def test_a_first_upload_that_was_cut_short_is_no_step(attempt, s3):
+    node, ranks, folder = attempt()
+    save(ranks, 1)
+    node.flush().result()
+    s3.rm_file(f"{folder}/step-000000000001-1-0/manifest.json")
+    assert loaded_steps(attempt()[1]) == [None]
+
+
+def test_a_damaged_link_does_not_pass_for_the_first_attempt(attempt, s3):
+    s3.pipe_file(f"{(folder := attempt(refuses=['pipe_file'], numbered=False)[2])}/previous.json", b"")
+    with pytest.raises(RuntimeError, match=f"{folder} is damaged: its previous.json cannot be read"):
+        attempt(numbered=False)
+
+
+def test_a_damaged_marker_does_not_get_its_step_pruned(attempt, s3, caplog):
+    node, ranks, folder = attempt()
+    save(ranks, 0)
+    ranks[0].persist("best")
+    s3.pipe_file(*s3.glob(f"{folder}/persisted/*"), b"")
+    for step in range(1, 5):
+        save(ranks, step)
+        node.flush().result()
+    assert 0 in stored_steps(s3, folder) and "old checkpoints cannot be removed" in caplog.text
+
+
+def test_a_job_that_lost_a_ranks_part_before_any_upload_starts_again(tmp_path):
+    with Cluster(in_folder(tmp_path)) as cluster:
+        save(cluster.start_round(*(nodes := cluster.new_nodes(3))), 5, per_rank=True)
+        assert loaded_steps(cluster.start_round(nodes[0], *cluster.new_nodes(2))) == [None] * 3
 
 
 def test_a_newer_format_is_refused_rather_than_skipped(attempt, s3):
@@ -267,15 +334,14 @@ def test_a_restart_with_nothing_in_memory_waits_out_an_outage(tmp_path, caplog):
 
 
 def test_a_store_that_never_answers_is_named_and_given_up(minio, monkeypatch, caplog):
-    assert blob.CALL_TIMEOUT < 60
-    monkeypatch.setattr(blob, "CALL_TIMEOUT", 0.2)
-    monkeypatch.setattr(blob, "PATIENCE", 0.5)
+    for name in ("CALL_TIMEOUT", "PATIENCE"):  # The defaults, at 500 times the speed.
+        monkeypatch.setattr(blob, name, getattr(blob, name) / 500)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         s3 = fsspec.filesystem("s3", endpoint_url=f"http://127.0.0.1:{mute.getsockname()[1]}", anon=True)
-        gave_up = pytest.raises(RuntimeError, match="Gave up on the blob store.*s3://runs/a: no answer within 0.2 s")
+        gave_up = pytest.raises(RuntimeError, match="Gave up on the blob store after 0.6 s: .*s3://runs/a: no answer")
         with Cluster(BlobLocation(lambda _: s3, "s3://runs/a")) as cluster, gave_up:
             cluster.start_round(cluster.new_node())
-    assert "waiting for the blob store: cannot list s3://runs/a" in caplog.text
+    assert "waiting for the blob store: cannot list s3://runs/a: no answer within 0.04 s" in caplog.text
 
 
 @pytest.mark.parametrize("number", [1, 2])

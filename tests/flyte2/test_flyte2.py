@@ -125,14 +125,14 @@ def test_it_serializes_as_the_official_plugin_does(tmp_path):
 def test_a_retry_resumes_from_minio_and_a_failure_has_its_report(tmp_path, network):
     def attempt(number):
         paths = {
-            "outputPrefix": f"{bucket}/{number}/outputs",
+            "outputPrefix": f"{bucket}/a0/{number}",
             "rawOutputDataPrefix": f"{bucket}/{number}/raw",
             "checkpointOutputPrefix": f"{bucket}/{number}/raw/_flytecheckpoints",
             "prevCheckpointPrefix": f"{bucket}/{number - 1}/raw/_flytecheckpoints" if number else '""',
         }
         env = minio.flyte_env | {"SCRIPT_REPORT": "1"}
         script = ScriptedJob(tmp_path / str(number), network, {}, "1:2", env=env, paths=paths, flyte=2)
-        script.job.read_outputs = lambda: minio.read(f"{bucket}/{number}/outputs/")
+        script.job.read_outputs = lambda: minio.read(f"{bucket}/a0/{number}/")
         return script
 
     with Minio(tmp_path, network.address) as minio:
@@ -147,7 +147,7 @@ def test_a_retry_resumes_from_minio_and_a_failure_has_its_report(tmp_path, netwo
             assert verdict.recoverable and "rank 0 on job-worker-1 raised ZeroDivisionError" in verdict.error.message
             report = job.read_outputs()["report.html"].decode()
             assert "<b>Failed</b>" in report and "<b>loss</b>" in report and f"{bucket}/0/raw/" in report
-        with (script := attempt(1)).job as job:
+        with (script := attempt(2)).job as job:  # The pods of attempt 1 never started.
             job.start()
             assert script.next_round().resumed_at > 3
             assert script.finish().text == "hello from 2"

@@ -1,4 +1,8 @@
-"""Where in the blob store checkpoints go, and how fast."""
+"""Where in the blob store checkpoints go, and how fast.
+
+fsspec's `rm`, `get`, `put`, `cp` and `cat` read `*`, `?` and `[` in a path as a pattern, which may match another job's
+files. This package uses only the calls that take a path literally, such as `rm_file` and `get_file`.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,8 @@ class BlobLocation:
     previous: str | None = None
     """The folder of the task's previous attempt."""
     claimant: Claimant | None = None
+    output_prefix: str | None = None
+    """The attempt's. Flyte ends it in the attempt's number, so a retry can name those of all earlier attempts."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,17 @@ def any_filesystem(uri: str) -> Any:
 
         return adapted(flyte2.get_underlying_filesystem(path=uri, asynchronous=False))
     return fsspec.url_to_fs(uri, **options)[0]
+
+
+def copy_to_disk(filesystem: Any, uri: str, target: str) -> None:
+    """A file, or a folder with all that is in it."""
+    if not filesystem.isdir(uri):
+        filesystem.get_file(uri, target)
+        return
+    os.makedirs(target, exist_ok=True)
+    for _, folders, files in filesystem.walk(uri, maxdepth=1, on_error="raise"):
+        for name in {*folders, *files} - {"", ".", ".."}:  # S3's marker of the folder itself has no name.
+            copy_to_disk(filesystem, f"{uri.rstrip('/')}/{name}", os.path.join(target, name))
 
 
 def write_whole(filesystem: Any, uri: str, data: bytes, exclusive: bool = False) -> None:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from fsspec.implementations.local import LocalFileSystem
+
 from ...log import logger
-from ...threads import in_thread, within
+from ...threads import in_thread, together, within
 from ..format.location import write_whole
 from ..format.messages import CheckpointError, StoreOutageError
 
@@ -21,7 +24,10 @@ CALL_TIMEOUT, TRANSFER_TIMEOUT = 20.0, 300.0
 PATIENCE = 300.0
 """How long an outage is waited out, when the job cannot go on without the store."""
 REMINDER_INTERVAL = 30.0
+BATCH = 16
+"""Small calls at a time."""
 _LASTING = (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError, ImportError, ValueError)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _REFUSED = (401, 403)
 _REFUSAL_TEXT = re.compile(r"^Forbidden: |status code: 40[13] |\(InvalidToken\)")
 """gcsfs's plain OSError, obstore's failed listing, and S3's answer to a wrong session token, whose status is 400."""
@@ -56,13 +62,26 @@ class BlobStore:
         await self.call("write", uri, lambda filesystem: write_whole(filesystem, uri, data, exclusive))
 
     async def remove(self, uri: str) -> None:
+        """One file."""
+
         def remove(filesystem: Any) -> None:
             with contextlib.suppress(FileNotFoundError):
-                filesystem.rm(uri, recursive=True)
-            if filesystem.exists(uri):  # A bulk delete says nothing of the objects that it was refused.
-                raise PermissionError("it is still there")
+                filesystem.rm_file(uri)
 
-        await self.call("delete", uri, remove, TRANSFER_TIMEOUT)
+        await self.call("delete", uri, remove)
+
+    async def remove_folder(self, folder: str) -> None:
+        def remove_itself(filesystem: Any) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                if isinstance(filesystem, LocalFileSystem):  # With the folders of drafts. This `rm` expands nothing.
+                    filesystem.rm(folder, recursive=True)
+                elif filesystem.exists(folder):  # In most stores, a folder goes with its last file.
+                    filesystem.rm_file(folder)
+
+        names = [name for name in await self.names(folder) if not name.startswith(".")]
+        for start in range(0, len(names), BATCH):
+            await together(self.remove(f"{folder}/{name}") for name in names[start : start + BATCH])
+        await self.call("delete", folder, remove_itself)
 
     async def call(self, verb: str, uri: str, function: Callable[[Any], T], timeout: float | None = None) -> T:
         """Runs `function` on a thread, with the URI's filesystem."""
@@ -79,12 +98,14 @@ class BlobStore:
             why = " ".join(f"{type(error).__name__}: {error}".split())
             if _is_refusal(error):
                 raise CheckpointError(f"cannot {verb} {uri}: permission denied: {why}") from None
-            kind = CheckpointError if isinstance(error, _LASTING) else StoreOutageError
-            raise kind(f"cannot {verb} {uri}: {why}") from None
+            is_lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) in _NO_ROOM
+            raise (CheckpointError if is_lasting else StoreOutageError)(f"cannot {verb} {uri}: {why}") from None
         finally:
             reminder.cancel()
 
     def _filesystem(self, uri: str) -> Any:
+        if re.match(r"(abfss?|az)://.*[?#]", uri):
+            raise ValueError("Azure's library ends a path at ? or #: use a path with neither")
         if (store := tuple(urlsplit(uri)[:2])) not in self._filesystems:
             self._filesystems[store] = self._open(uri)
         return self._filesystems[store]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 import xxhash
 
@@ -12,16 +11,20 @@ from ...threads import together
 from ..format import manifest as files
 from ..format.manifest import FORMAT, MANIFEST, PREVIOUS, CorruptError, FirstManifest, Manifest, Persisted, Previous
 from ..format.messages import CheckpointError, Step, Version
-from .blob import BlobStore
-
-T = TypeVar("T")
+from .blob import BATCH, BlobStore
 
 KEEP = 3
 PERSISTED = "persisted"
 FLYTE_SUBFOLDER = "elastic"
+LINK = "elastic-checkpoints.json"
+"""In an attempt's output prefix. It names the folder of that attempt's steps."""
 
 Attempts = dict[str, list[str]]
 """The names in each attempt's folder, from the newest attempt."""
+
+
+class UnfinishedError(CorruptError):
+    """A step's folder has no manifest, so the step never existed or is being pruned."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,16 @@ class StoredStep:
 
 
 class Catalog:
-    def __init__(self, blob: BlobStore, folder: str, previous: str | None = None) -> None:
+    def __init__(
+        self, blob: BlobStore, folder: str, previous: str | None = None, output_prefix: str | None = None
+    ) -> None:
         self.blob, self.folder, self._previous = blob, folder, previous
-        self._is_linked = False
+        parent, _, number = (output_prefix or "").rstrip("/").rpartition("/")
+        self._own_link = f"{parent}/{number}/{LINK}" if number.isdecimal() else None
+        earlier = range(int(number) if self._own_link and previous else 0)
+        self._earlier_links = [f"{parent}/{each}/{LINK}" for each in reversed(earlier)]
+        self._is_linked = self._is_announced = self._has_warned_of_link = False
+        self._damaged: dict[str, str] = {}
         self._nans: dict[Version, int] = {}
 
     def folder_of(self, version: Version) -> str:
@@ -41,25 +51,37 @@ class Catalog:
 
     async def link(self, only_if_used: bool = False) -> None:
         """Flyte tells an attempt only of the one before, which may have saved nothing."""
-        if self._is_linked or (only_if_used and not (self._previous and await self.blob.names(self._previous))):
+        if only_if_used and not (self._previous and await self.blob.names(self._previous)):
             return
-        if PREVIOUS not in await self.blob.names(self.folder):
+        if not self._is_linked and PREVIOUS not in await self.blob.names(self.folder):
             await self.blob.write(f"{self.folder}/{PREVIOUS}", files.encode(Previous(FORMAT, self._previous)))
         self._is_linked = True
+        await self._announce()
+
+    async def _announce(self) -> None:
+        """Lets every later attempt find this one, even if those in between write nothing. Steps do not wait for it."""
+        if self._own_link and not self._is_announced:
+            try:
+                await self.blob.write(self._own_link, files.encode(Previous(FORMAT, self.folder)))
+                self._is_announced = True
+            except CheckpointError as error:
+                if not self._has_warned_of_link:
+                    logger.warning("cannot tell later attempts where the steps are, and will keep trying: %s", error)
+                self._has_warned_of_link = True
 
     async def attempts(self) -> Attempts:
         attempts: Attempts = {}
-        folders = [self.folder, self._previous]
+        folders = [self.folder, self._previous, *[await self._follow(link) for link in self._earlier_links]]
         while folders:
             if (folder := folders.pop(0)) and folder not in attempts:
                 attempts[folder] = await self.blob.names(folder)
                 if PREVIOUS in attempts[folder] and not (folder == self.folder and self._previous):
-                    link = await self._read_or_skip(f"{folder}/{PREVIOUS}", Previous)
-                    folders.append(link.folder if link else None)
+                    folders.append(await self._follow(f"{folder}/{PREVIOUS}"))
         return attempts
 
     def warn_if_cut_off(self, attempts: Attempts) -> None:
-        for folder, names in attempts.items():
+        """Only the attempts of another execution, which this one recovers, are out of reach."""
+        for folder, names in () if self._earlier_links else attempts.items():
             if folder != self.folder and not names:
                 logger.warning(
                     "starting with no checkpoint, and CANNOT TELL whether an earlier attempt stored one: %s is empty. "
@@ -68,22 +90,37 @@ class Catalog:
                     folder,
                 )
 
-    async def steps(self, attempts: Attempts, after: Version | None = None, warn: bool = False) -> list[StoredStep]:
+    async def steps(self, attempts: Attempts, after: Version | None = None) -> list[StoredStep]:
         """From the newest. A folder whose name is not after `after` is not read."""
 
         async def read(folder: str, version: Version) -> StoredStep | None:
             try:
                 return StoredStep(files.step_of(await read_manifest(self.blob, folder), version), folder)
+            except UnfinishedError:
+                return None
             except CorruptError as error:
-                if warn:
-                    logger.warning("skipping the checkpoint %s: %s", folder, error)
+                self.note_damage(folder, str(error))
                 return None
 
         found = [(folder, version) for folder, version in step_folders(attempts) if after is None or version > after]
         steps = []
-        for start in range(0, len(found), 16):
-            steps += await together(read(*each) for each in found[start : start + 16])
+        for start in range(0, len(found), BATCH):
+            steps += await together(read(*each) for each in found[start : start + BATCH])
         return sorted(filter(None, steps), key=lambda stored: stored.step.version, reverse=True)
+
+    def note_damage(self, folder: str, why: str) -> None:
+        if folder not in self._damaged:
+            logger.warning("skipping the checkpoint %s: %s", folder, why)
+        self._damaged[folder] = why
+
+    def raise_if_damaged(self) -> None:
+        """For when no step was found. To go on from nothing would prune what may yet be mended."""
+        if self._damaged:
+            folder, why = max(self._damaged.items())
+            raise CheckpointError(
+                f"No stored step can be loaded, and {folder} is damaged: {why}. Nothing has been changed. Restore the "
+                "folder from a backup. To start from nothing, move it away or use another checkpoint_path."
+            )
 
     async def has(self, version: Version) -> bool:
         return MANIFEST in await self.blob.names(self.folder_of(version))
@@ -106,7 +143,7 @@ class Catalog:
         for name in await self.blob.names(folder := f"{self.folder}/{PERSISTED}"):
             if version := files.version_in(name.removesuffix(".json")):
                 markers.append(Persisted(FORMAT, None, version))
-            elif name.endswith(".json") and (data := await self.blob.read(uri := f"{folder}/{name}")):
+            elif name.endswith(".json") and (data := await self.blob.read(uri := f"{folder}/{name}")) is not None:
                 markers.append(files.decode(data, Persisted, uri))
         return markers
 
@@ -118,8 +155,9 @@ class Catalog:
         whole = [v for v in sorted(older, reverse=True) if await self._count_nans(v, older[v]) is not None]
         for version in older.keys() - {*whole[:KEEP], *sorted(whole, key=self._nans.__getitem__)[:1], *persisted}:
             await self.blob.remove(f"{older[version]}/{MANIFEST}")
-            await self.blob.remove(older[version])
+            await self.blob.remove_folder(older[version])
             self._nans.pop(version, None)
+            self._damaged.pop(older[version], None)
 
     async def _count_nans(self, version: Version, folder: str) -> int | None:
         if version not in self._nans:
@@ -130,11 +168,12 @@ class Catalog:
             self._nans[version] = manifest.nans if isinstance(manifest, Manifest) else 0
         return self._nans[version]
 
-    async def _read_or_skip(self, uri: str, kind: type[T]) -> T | None:
+    async def _follow(self, link: str) -> str | None:
         try:
-            return files.decode(await self.blob.read(uri) or b"", kind, uri)
+            data = await self.blob.read(link)
+            return None if data is None else files.decode(data, Previous, link).folder
         except CorruptError as error:
-            logger.warning("cannot follow %s to the attempts before it: %s", uri, error)
+            self.note_damage(link.rpartition("/")[0], str(error))
             return None
 
 
@@ -145,7 +184,7 @@ def step_folders(attempts: Attempts) -> list[tuple[str, Version]]:
 
 async def read_manifest(blob: BlobStore, folder: str) -> Manifest | FirstManifest:
     if (data := await blob.read(uri := f"{folder}/{MANIFEST}")) is None:
-        raise CorruptError(f"it has no {MANIFEST}, so its upload was cut short")
+        raise UnfinishedError(f"it has no {MANIFEST}, so its upload was cut short")
     return files.decode(data, Manifest, uri)
 
 
@@ -155,5 +194,6 @@ async def steps_at(blob: BlobStore, source: str) -> list[StoredStep]:
     if MANIFEST in names:
         manifest = await read_manifest(blob, source)
         return [StoredStep(files.step_of(manifest, Version(0, 0, manifest.step)), source)]
-    catalog = Catalog(blob, f"{source}/{FLYTE_SUBFOLDER}" if FLYTE_SUBFOLDER in names else source)
+    is_flytes = FLYTE_SUBFOLDER in names and not any(map(files.version_in, names))
+    catalog = Catalog(blob, f"{source}/{FLYTE_SUBFOLDER}" if is_flytes else source)
     return await catalog.steps(await catalog.attempts())

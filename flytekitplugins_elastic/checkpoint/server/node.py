@@ -124,7 +124,8 @@ class NodeCheckpoints:
 
     def use(self, location: BlobLocation) -> None:
         self.blob = BlobStore(location.filesystem)
-        self.pieces, self.catalog = Pieces(self.blob), Catalog(self.blob, location.folder, location.previous)
+        self.pieces = Pieces(self.blob)
+        self.catalog = Catalog(self.blob, location.folder, location.previous, location.output_prefix)
         self.claim = Claim(self.blob, location.folder, location.claimant) if location.claimant else None
 
     async def await_room(self, key: Key, size: int, is_own: bool) -> None:

@@ -39,7 +39,8 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
     if found := search.found:
         step, maybe_stored = found.step, found.step.version
         parts = {member: placement.downloads(member, step) for member in stocks}
-    elif step is None and (step := census.newest_complete(need_per_rank=False)):
+    elif step is None and not node.catalog and (step := census.newest_complete(need_per_rank=False)):
+        # With a blob store, only a job that is too young to have stored a step gets here, and that one starts again.
         logger.warning("resuming from step %d without per_rank, part of which is lost", step.version.step)
         has_per_rank = False
     elif step is None and census.steps:
@@ -116,13 +117,15 @@ class _Search:
         self.files = await patiently(partial(read_index, catalog.blob, attempts))
         epochs = [version.round for _, version in step_folders(attempts)] + [f.stamp[0] for f in self.files.values()]
         self.last_epoch = max(epochs, default=0)
-        for stored in await patiently(partial(catalog.steps, attempts, self.after, warn=True)):
+        for stored in await patiently(partial(catalog.steps, attempts, self.after)):
             if self.after and stored.step.version <= self.after:
                 break
             faults = await self._team.ask_all(Download(stored.step, stored.folder), str | None)
             if not (fault := next(filter(None, faults.values()), None)):
                 self.found = stored
                 return
-            logger.warning("skipping the checkpoint %s: %s", stored.folder, fault)
+            catalog.note_damage(stored.folder, fault)
+        if self.after is None:
+            catalog.raise_if_damaged()
         if not (has_parts or self.files):
             catalog.warn_if_cut_off(attempts)
