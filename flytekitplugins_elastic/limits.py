@@ -43,6 +43,14 @@ def memory_use() -> tuple[int, int]:
     return min(amounts, key=lambda amount: amount[1] - amount[0])
 
 
+def oom_kills() -> int:
+    """How many of this container's processes the kernel has killed for lack of memory."""
+    for group in _groups("memory"):
+        if "oom_kill" in (words := _words(group / "memory.events") or _words(group / "memory.oom_control")):
+            return int(words[words.index("oom_kill") + 1])
+    return 0
+
+
 def _groups(controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, in version 1 and 2: any of them may hold the limit."""
     for line in _words(OWN_CGROUPS):

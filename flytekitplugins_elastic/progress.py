@@ -23,7 +23,7 @@ _RING = 128
 
 
 class Cell(IntEnum):
-    """The worker writes all but the last."""
+    """The worker writes all but the last two."""
 
     BEATS = 0
     LAST_BEAT = 1
@@ -37,7 +37,10 @@ class Cell(IntEnum):
     COLLECTIVES = 7
     STEP_TIME = 8
     """When `step` last changed. The agent looks too seldom to time steps itself."""
-    IS_ASKED = 9
+    HAS_IDLE_HANDLER = 9
+    """Its SIGTERM handler has nothing to save, so a restart need not wait for it."""
+    IS_ASKED = 10
+    IS_HALTED = 11
 
 
 class ProgressCounter:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import signal
+
 import click
 
 from ..sigterm import exit_on_sigterm
@@ -19,6 +22,9 @@ class _Verbatim(click.Command):
 def run(words: list[str]) -> None:
     """Runs a program as torchrun does, with no Flyte."""
     exit_on_sigterm()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        # Until the agent takes it over. click would exit with 1, and an import may turn it into another error.
+        signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
     from ..launcher.main import main
 
     click.get_current_context().exit(main(words))

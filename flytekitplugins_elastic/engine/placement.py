@@ -271,7 +271,7 @@ def _spec(setting: Setting, join: JoinSpec, workers: int, env: dict[str, str]) -
     if setting.attempt and config.increase_shared_mem:
         _mind_shared_memory()
     return Spec(
-        join=replace(join, grace=min(parse_count(GRACE, grace), LONGEST_WAIT)) if grace else join,
+        join=join.with_grace(min(parse_count(GRACE, grace), LONGEST_WAIT)) if grace else join,
         nproc=workers,
         env=env,
         start_method=config.start_method,

@@ -51,7 +51,9 @@ class JoinSpec:
     ledger: BlobLocation | None = None
     """A folder that all nodes share, which then decides the host. Without one, a majority does."""
     grace: float = 15
-    """Seconds that workers get when a pod is evicted. Kubernetes allows 30, and checkpoints are flushed afterwards."""
+    """Seconds after which an evicted pod uploads its checkpoint, whatever its workers do. Kubernetes allows 30."""
+    shutdown_timeout: float = 30
+    """Seconds that a worker gets for its SIGTERM handler, as under torchrun, or to clean up after a failure."""
     local_addr: str | None = None
     etcd_prefix: str = "/flyte-elastic"
     etcd_credentials: EtcdCredentials = field(default_factory=EtcdCredentials)
@@ -65,6 +67,10 @@ class JoinSpec:
     awaits_every_number: bool = False
     """After a success, the leader stays for nodes that have yet to come, since nothing else would tell them."""
     device: Device | None = None
+
+    def with_grace(self, seconds: float) -> JoinSpec:
+        """One number from the user sets both times."""
+        return replace(self, grace=seconds, shutdown_timeout=seconds)
 
     def configured(self, configs: Mapping[str, Any], env: Mapping[str, str]) -> JoinSpec:
         """With what `rdzv_configs` and the variables say. Another handler's keys are its own business."""

@@ -117,7 +117,7 @@ def test_an_exit_handler_that_never_ends_gets_the_grace_period(tmp_path, monkeyp
     source = "import atexit; atexit.register(time.sleep, 1000); 1 / 0"
     with pytest.raises(WorkerFailedError, match="ZeroDivisionError"):
         as_task(programs.write(tmp_path / "script.py", textwrap.dedent(source), HEADER))()
-    assert "exit handlers have run for 1 s" in caplog.text
+    assert "has had 1 s for its threads and exit handlers" in caplog.text
 
 
 def test_other_nodes_stop_while_a_crashed_scripts_handler_runs(tmp_path, said):

@@ -299,7 +299,9 @@ def test_containers_that_keep_dying_are_excluded_while_the_minimum_allows(new_jo
     job.pods[0].wait_for_line("job-worker-1 is excluded: job-worker-1 has died 3 times with no newer step saved")
     run_out_of_memory(7, 0)
     verdict = job.finish()
-    pattern = r"job-worker-\d has died 3 times .* ran out of memory\. It last used [1-9][\d,]* MiB of [1-9][\d,]* MiB"
+    pattern = (
+        r"job-worker-\d has died 3 times with no newer step saved\. It last used [1-9][\d,]* MiB of [1-9][\d,]* MiB"
+    )
     assert re.search(pattern, verdict.error.message)
     assert (verdict.recoverable, len(script.events("out of memory"))) == (False, 7)
 

@@ -94,7 +94,7 @@ def test_a_recoverable_error_stays_recoverable():
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "was killed by SIGKILL. This usually means that it ran out of"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "was killed by SIGKILL."),
         (lambda: ctypes.string_at(0), "was killed by SIGSEGV"),
         (lambda: os._exit(0), "exited with status 0 before the task's function returned"),
         (lambda: sys.exit(0), "called sys.exit(0) instead of returning"),
@@ -107,11 +107,12 @@ def test_a_worker_that_does_not_return_is_explained(fault, message):
 
 
 def test_a_result_that_cannot_be_pickled_is_rank_zeros_error():
-    @task(task_config=Elastic(nproc_per_node=2))
+    @task(task_config=Elastic(nproc_per_node=2, max_restarts=3))
     def lock() -> int:
-        return threading.Lock()
+        assert not restarts(), "another round would return the same"
+        return threading.Lock() if rank() == 0 else 0
 
-    with pytest.raises(WorkerFailedError, match="rank 0 .* cannot pickle"):
+    with pytest.raises(WorkerFailedError, match="rank 0 returned .* cannot pickle"):
         lock()
 
 

@@ -3,12 +3,13 @@ import os
 import signal
 import time
 
+import programs
 import pytest
 import torch
 import torch.distributed as dist
 from flytekit import task
 
-from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint, heartbeat
+from flytekitplugins_elastic import Elastic, ElasticScript, WorkerFailedError, checkpoint, heartbeat
 from flytekitplugins_elastic.engine.agent import group
 
 
@@ -92,6 +93,8 @@ def test_a_hang_costs_one_restart():
 def test_the_clock_starts_with_the_first_progress_and_saves_count():
     @task(task_config=Elastic(hang_timeout=2))
     def slow() -> int:
+        dist.init_process_group("gloo")
+        dist.barrier()  # It starts no clock in a program that reports its own progress.
         time.sleep(2.5)
         for step in range(25):
             checkpoint.save(step, step=step)
@@ -99,3 +102,18 @@ def test_the_clock_starts_with_the_first_progress_and_saves_count():
         return step
 
     assert slow() == 24
+
+
+def test_finished_collectives_are_an_unedited_scripts_progress(tmp_path):
+    source = """
+        import time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        for step in range(40):
+            dist.all_reduce(torch.zeros(1))
+            time.sleep(1000 if (step, dist.get_rank()) == (29, 1) else 0.1)
+    """
+    script = programs.write(tmp_path / "train.py", source, "")
+    with pytest.raises(
+        WorkerFailedError, match="(?s)rank 1 .* made no progress.*Collective 31 .* rank 1 did not enter"
+    ):
+        ElasticScript("train", script=script, task_config=Elastic(nproc_per_node=2, hang_timeout=2))()

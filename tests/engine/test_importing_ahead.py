@@ -24,6 +24,15 @@ LIBRARIES = {
     "per_round": "PORT = os.environ['MASTER_PORT']",
     "threaded": "import threading; (THREAD := threading.Thread(target=threading.Event().wait, daemon=True)).start()",
     "on_own_code": "import own_code",
+    "dice": """
+import copy, random
+import numpy as np
+FREE = [random.Random(), np.random.default_rng(), np.random.RandomState(), *np.random.default_rng().spawn(1)]
+SEEDED = [random.Random(), np.random.RandomState(), np.random.default_rng(2**127 + 1), copy.copy(random.Random(7))]
+SEEDED[0].seed(7), SEEDED[1].seed(7)
+ROOT = np.random.SeedSequence()
+""",
+    "loaded_dice": "import numpy.random as r; (RNG := r.default_rng()).bit_generator.state = r.PCG64(7).state",
 }
 HEADER = """
 import json, os, signal, sys, time
@@ -80,6 +89,19 @@ def test_libraries_are_imported_ahead_as_far_as_they_allow(rounds, tmp_path, cap
     assert "new interpreter" not in caplog.text
 
 
+def test_a_librarys_generators_differ_between_workers_unless_they_were_given_a_seed(rounds):
+    seen = rounds("""
+        import dice, loaded_dice, numpy, sympy.core.random
+        free = [*dice.FREE, numpy.random.default_rng(dice.ROOT), *dice.FREE[1].spawn(1), sympy.core.random]
+        seeded = [*dice.SEEDED, loaded_dice.RNG]
+        end_round(3, free=[each.random() for each in free], seeded=[each.random() for each in seeded])
+    """)
+    workers = [worker for ranks in seen for worker in ranks]
+    assert workers[-1]["ahead"] == ["dice"]
+    assert len({number for worker in workers for number in worker["free"]}) == 8 * 7
+    assert all(worker["seeded"] == workers[0]["seeded"] for worker in workers)
+
+
 def test_a_variable_that_differs_between_ranks_reaches_the_library(rounds, caplog):
     *_, last = rounds("""
         os.environ["COLOUR"] = f"colour {RANK}"
@@ -102,7 +124,7 @@ def test_a_script_that_starts_cold_restarts_warm(rounds, caplog):
     assert caplog.text.count("sets OMP_NUM_THREADS before it imports torch") == 1
 
 
-def test_a_variable_that_comes_too_late_to_start_over_gets_a_warning(rounds, caplog):
+def test_a_variable_that_comes_after_the_process_group_costs_a_round_and_no_restart(rounds, caplog):
     first, last = rounds("""
         import torch.distributed as dist
         dist.init_process_group("gloo")
@@ -112,8 +134,8 @@ def test_a_variable_that_comes_too_late_to_start_over_gets_a_warning(rounds, cap
         dist.destroy_process_group()
         end_round(1, is_disabled=torch._dynamo.config.disable)
     """)
-    assert (first[0]["is_disabled"], last[0]["is_disabled"]) == (False, True)
-    assert "TORCH_COMPILE_DISABLE before it imports torch._dynamo, which was imported ahead: that takes" in caplog.text
+    assert (first[0]["is_disabled"], last[0]["is_disabled"]) == (True, True)
+    assert caplog.text.count("before it imports torch._dynamo, which was imported ahead: starting all workers") == 1
 
 
 def test_a_killed_branch_is_made_again(rounds):

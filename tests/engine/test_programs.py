@@ -1,7 +1,6 @@
 """Whole programs, started as a user would start them."""
 
 import signal
-import time
 
 import programs
 import pytest
@@ -138,10 +137,11 @@ def test_ctrl_c_ends_in_keyboard_interrupt(tmp_path):
     with Program(write(tmp_path / "wf.py", STUBBORN)) as program:
         program.read_until("training")
         program.process.send_signal(signal.SIGINT)
-        sent = time.monotonic()
+        program.read_until("gets up to 30 s for its signal handler")
+        program.process.send_signal(signal.SIGINT)
         program.read_until("interrupted")
-        assert time.monotonic() - sent < 10, "it must not wait out the 15 s grace period"
         assert "Traceback" not in program.finish()
+        assert "killing it" not in program.output, "a second Ctrl-C waits for nothing"
         program.assert_nothing_is_left()
 
 

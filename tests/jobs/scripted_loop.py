@@ -55,13 +55,12 @@ def stall():
 
 
 def on_sigterm(*_):
-    time.sleep(0.5)  # Longer than a restart would wait.
+    time.sleep(0.5)  # Longer than a worker with no handler gets.
     tell("graceful")
     sys.exit()
 
 
 def loop(greeting, final_error, recoverable_error):
-    signal.signal(signal.SIGTERM, on_sigterm)
     tell("started")
     if (folder() / f"out-of-memory-{pod_name()}").exists():
         tell("out of memory")
@@ -99,6 +98,7 @@ def loop(greeting, final_error, recoverable_error):
                 break
             if votes[1]:
                 mode = "idle"
+                signal.signal(signal.SIGTERM, on_sigterm)  # Not before: Python runs no handler inside a collective.
                 tell("idle", store=store)
         time.sleep(0.05)
     tell("returned")

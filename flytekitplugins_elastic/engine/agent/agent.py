@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Callable
 from functools import partial
@@ -68,6 +69,8 @@ class Agent(contextlib.AsyncExitStack):
         self.work: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         """The pickled work, once the start method is ready too."""
         self.evicted = asyncio.Event()
+        self._is_abandoned = False
+        """Ctrl-C has come while the node was leaving, so nothing is waited for."""
         self.blob: BlobLocation | None = None
 
     async def __aenter__(self) -> Agent:
@@ -117,6 +120,15 @@ class Agent(contextlib.AsyncExitStack):
                 self._perform(action)
             event = await self._inbox.get()
 
+    @property
+    def ending(self) -> io.ExitKind | None:
+        return self._state.exit.kind if self._state.exit else None
+
+    async def until_hurried(self) -> None:
+        """After `run`: until a signal says that the user will wait no longer."""
+        while not self._is_abandoned:
+            self._is_abandoned = isinstance(await self._inbox.get(), io.Evicted | io.Interrupted)
+
     def _observe(self, event: io.NodeEvent) -> None:
         if isinstance(event, View) and self._state.exit is None:
             self._journal.saw(event)
@@ -124,6 +136,8 @@ class Agent(contextlib.AsyncExitStack):
             self.evicted.set()
             self._life.close()  # The SIGKILL that may follow is no death of its own.
             logger.warning("got SIGTERM: leaving the job")
+        elif isinstance(event, io.Interrupted):
+            self._is_abandoned = self._state.exit is not None
 
     def _perform(self, action: io.NodeAction) -> None:
         match action:
@@ -178,7 +192,13 @@ class Agent(contextlib.AsyncExitStack):
     async def _stop_workers(self, group: Group, grace: float) -> None:
         """The node's rules hear of each long wait as it begins, since the end of the job need not wait too."""
         self._checkpoints.let_saves_return()
-        is_gone = await group.stop(grace, clean_up_grace=self._spec.join.grace)
+        join, ending = self._spec.join, self.ending
+        # torchrun passes Ctrl-C on as it came, and a program may save when it gets a KeyboardInterrupt.
+        number = signal.SIGINT if ending == "interrupted" and self._spec.is_program else signal.SIGTERM
+        group.ask_to_end(number)
+        if ending == "evicted" and grace < join.shutdown_timeout and not await group.until_gone(grace):
+            await asyncio.wrap_future(self._checkpoints.flush())  # The pod may be killed before the handlers are done.
+        is_gone = await group.end(grace, join.shutdown_timeout)
         if self._gpu_memory.has_gpus and not (is_gone and await self._gpu_memory.is_free()):
             self._inbox.put_nowait(io.WorkersStopped(group.failure, releasing=True))
             deadline = time.monotonic() + leader.RELEASE_TIMEOUT
@@ -301,7 +321,9 @@ class Agent(contextlib.AsyncExitStack):
             task.cancel()
         if self._group:
             if self._state.workers not in (Workers.RELEASING, Workers.STUCK):
-                await self._group.stop(node.RESTART_GRACE)
+                self._group.ask_to_end(signal.SIGTERM)
+                timeout = 0 if self._is_abandoned else self._spec.join.shutdown_timeout
+                await self._group.end(node.RESTART_GRACE, timeout)
             self._group.close()
         if self._store:
             self._store.close()
@@ -313,8 +335,7 @@ class Agent(contextlib.AsyncExitStack):
 
     async def _leave(self) -> None:
         async def hurry_on_a_signal() -> None:
-            while not isinstance(await self._inbox.get(), io.Evicted | io.Interrupted):
-                pass
+            await self.until_hurried()
             self._membership.is_hurried.set()
 
         listening = start_task("signals", hurry_on_a_signal())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import signal
 import time
@@ -9,14 +10,15 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from ...limits import oom_kills
 from ...log import logger
-from ...progress import ProgressCounter
-from ...threads import start_task
+from ...progress import Cell, ProgressCounter
+from ...threads import start_task, together
 from ..output import OURS
 from ..protocol.blame import first_cause
 from ..protocol.leader import KILL_TIMEOUT
 from ..protocol.messages import Failure, Stack
-from ..protocol.node_io import WorkersEnded
+from ..protocol.node_io import NewRoundWanted, WorkersEnded
 from ..rendezvous.clock import Alarm
 from ..spec import Result
 from ..worker.failures import describe_exit
@@ -25,20 +27,59 @@ from .preloader import Preloader
 from .process import Launcher, Process, ProcessSpec, until_gone
 from .stacks import collect_stacks
 
-CLEAN_UP_TIMEOUT = 60.0
-"""For exit handlers and threads that outlast the task's function."""
+CLEAN_UP_ALLOWANCE = 60.0
+"""Exit handlers make no heartbeats, so `hang_timeout` runs only from this long after the work has returned."""
+REMINDER_DELAY = 2.0
 _EPILOGUE = -1
 
 
 class _Worker:
     def __init__(self, process: Process) -> None:
-        self.process = process
+        self.process, self.rank = process, process.spec.rank
         self.progress = ProgressCounter(process.progress)
         self.returned_at: float | None = None
         self.finished = False
-        self.is_cleaning_up = False
-        """It has crashed by itself, and its exit handlers may be telling a tracker so."""
         self.failure: Failure | None = None
+        self.has_crashed = False
+        """By itself, so its threads may be finishing a file and its exit handlers telling a tracker."""
+        self.is_void = False
+        """It has found a library with the wrong settings, and stands still."""
+        self.cleaned_up: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """After a failure."""
+        self._had_handler = False
+
+    def ask_to_end(self, number: int) -> None:
+        self._had_handler = self.process.outlasts_sigterm  # A handler's first step may be to remove itself.
+        if self.finished or self.is_void:
+            self.process.send_signal(signal.SIGKILL)
+        elif not self.has_crashed:
+            self.process.send_signal(number)
+            self.process.send_signal(signal.SIGCONT)
+        self.progress.cells[Cell.IS_HALTED] = 0  # A handler may only set a flag, for the program to act on.
+
+    async def end(self, asked_at: float, grace: float, shutdown_timeout: float) -> None:
+        async def is_over_after(seconds: float) -> bool:
+            left, ends = max(0, asked_at + seconds - time.monotonic()), [self.process.gone, self.cleaned_up]
+            return bool((await asyncio.wait(ends, timeout=left, return_when=asyncio.FIRST_COMPLETED))[0])
+
+        if not await is_over_after(grace) and self._may_be_saving() and shutdown_timeout:
+            what = "threads and exit handlers" if self.has_crashed else "signal handler"
+            if shutdown_timeout > REMINDER_DELAY and not await is_over_after(REMINDER_DELAY):
+                logger.info("waiting: rank %d gets up to %g s for its %s", self.rank, shutdown_timeout, what)
+            if not await is_over_after(shutdown_timeout):
+                logger.warning(
+                    "rank %d has had %g s for its %s: killing it. FLYTE_ELASTIC_GRACE_SECONDS or --shutdown-timeout "
+                    "gives it longer",
+                    *(self.rank, shutdown_timeout, what),
+                )
+        self.process.kill()
+
+    def _may_be_saving(self) -> bool:
+        if self.finished or self.is_void:
+            return False
+        # In a program, any of its processes may have a handler.
+        has_handler = self.process.spec.is_program or self._had_handler or self.process.outlasts_sigterm
+        return self.has_crashed or (has_handler and not self.progress.cells[Cell.HAS_IDLE_HANDLER])
 
 
 class Group:
@@ -46,27 +87,30 @@ class Group:
         self,
         preloader: Preloader,
         hang_timeout: float | None,
-        on_end: Callable[[WorkersEnded], None],
+        post: Callable[[WorkersEnded | NewRoundWanted], None],
         on_progress: Callable[[], None],
     ) -> None:
         self._preloader = preloader
-        self._hang_timeout, self._on_end, self._on_progress = hang_timeout, on_end, on_progress
+        self._hang_timeout, self._post, self._on_progress = hang_timeout, post, on_progress
         self._workers: dict[int, _Worker] = {}
         self._epilogue: tuple[Launcher, ProcessSpec] | None = None
+        self._starting: asyncio.Task[None] | None = None
         self._stopped_at: float | None = None
+        self._asked_at: float | None = None
+        self._oom_kills = 0
         self._told: WorkersEnded | None = None
         self._alarm = Alarm(self._review)
 
     def start(self, specs: Sequence[ProcessSpec], has_epilogue: bool) -> None:
         async def start() -> None:
-            placed = await self._preloader.place(specs)
-            for launcher, spec in () if self._stopped_at else placed:
+            for launcher, spec in await self._preloader.place(specs):
                 self._workers[spec.rank] = _Worker(Process(launcher, spec, self._on_event))
             if has_epilogue:
                 spec = dataclasses.replace(specs[0], is_epilogue=True, is_program=False, routes=OURS)
                 self._epilogue = self._preloader.launcher, spec
 
-        start_task("workers", start())
+        self._oom_kills = oom_kills()
+        self._starting = start_task("workers", start())
 
     @property
     def failure(self) -> Failure | None:
@@ -81,42 +125,53 @@ class Group:
         return Result(self._workers[rank].process.result) if rank in self._workers else None
 
     async def halt(self) -> tuple[Stack, ...]:
-        """Gives the workers' stacks. They then stand still, with their connections open, until `stop`."""
-        self._stopped_at = time.monotonic()
+        """Gives the workers' stacks. They then stand still, with their connections open, until asked to end."""
+        self._stop_the_round()
         return await collect_stacks([(w.process, w.progress) for w in self._workers.values() if not w.finished])
 
-    async def stop(self, grace: float, clean_up_grace: float = 0) -> bool:
-        """Tells whether the workers are gone."""
-        self._stopped_at = self._stopped_at or time.monotonic()
-        processes = [worker.process for worker in self._workers.values()]
-        spared = [worker.process for worker in self._workers.values() if worker.is_cleaning_up and clean_up_grace]
-        for worker in self._workers.values():
-            if worker.process not in spared:
-                worker.process.send_signal(signal.SIGKILL if worker.finished else signal.SIGTERM)
-        await until_gone(processes, grace)
-        for process in {*processes} - {*spared}:
-            process.kill()
-        if not await until_gone(spared, max(0, clean_up_grace - grace)):
-            logger.warning("the failed worker's exit handlers have run for %g s: ending it", clean_up_grace)
-        for process in spared:
-            process.kill()
-        return await until_gone(processes, KILL_TIMEOUT)
+    def ask_to_end(self, number: int) -> None:
+        """Sends that signal, once."""
+        if self._asked_at is None:
+            self._stop_the_round()
+            self._asked_at = time.monotonic()
+            for worker in self._workers.values():
+                worker.ask_to_end(number)
+
+    async def end(self, grace: float, shutdown_timeout: float) -> bool:
+        """Kills each worker when its time since `ask_to_end` is up. Tells whether they are gone."""
+        assert self._asked_at is not None, "workers are asked first"
+        await together(worker.end(self._asked_at, grace, shutdown_timeout) for worker in self._workers.values())
+        return await self.until_gone(KILL_TIMEOUT)
 
     async def until_gone(self, timeout: float | None = None) -> bool:
         return await until_gone([worker.process for worker in self._workers.values()], timeout)
 
     def close(self) -> None:
+        self._stop_the_round()
         self._alarm.set(None)
         while self._workers:
             self._workers.popitem()[1].process.close()
 
+    def _stop_the_round(self) -> None:
+        self._stopped_at = self._stopped_at or time.monotonic()
+        if self._starting:
+            self._starting.cancel()  # Or the preloader could take these ranks for the next round's.
+
     def _on_event(self, process: Process, event: WorkerEvent) -> None:
         spec = process.spec
-        worker = self._workers.get(_EPILOGUE if spec.is_epilogue else spec.rank)
-        if worker is None or worker.failure:
+        if (worker := self._workers.get(_EPILOGUE if spec.is_epilogue else spec.rank)) is None:
             return
-        if event.kind in ("imported", "mismatch"):
+        if event.kind == "waiting":
+            logger.warning("rank %d has come to its end, and waits for %s", spec.rank, event.awaited)
+        elif event.kind == "finished" and not worker.returned_at:
+            worker.cleaned_up.set_result(None)
+        elif worker.failure:
+            return
+        elif event.kind in ("imported", "mismatch"):
             self._preloader.hear(spec, event)
+            if event.kind == "mismatch" and not event.starts_over:
+                worker.is_void = True
+                self._post(NewRoundWanted())
         elif event.kind == "progress":
             self._on_progress()
         elif event.kind == "returned":
@@ -125,16 +180,17 @@ class Group:
             worker.finished = True
         elif event.kind in ("failed", "exit") and not self._is_our_doing(event):
             output = process.last_output
-            failure = event.failure or describe_exit(
-                event.number, spec.rank, spec.host, output, process.abort_reason, spec.is_program
-            )
+            evidence = process.abort_reason, spec.is_program, oom_kills() > self._oom_kills
+            failure = event.failure or describe_exit(event.number, spec.rank, spec.host, output, *evidence)
             worker.failure = replace(failure, output=output)
-            worker.is_cleaning_up = event.kind == "failed" and not failure.symptom
+            worker.has_crashed = event.kind == "failed" and not failure.symptom
         self._review()
 
     def _is_success(self, worker: _Worker, status: int) -> bool:
-        """Once the function has returned, a crash on the way out loses nothing."""
-        return bool(worker.returned_at) or (worker.process.spec.is_program and status == 0 and not self._stopped_at)
+        """A library that crashes at exit loses nothing, but a kill may cut short a process that still writes."""
+        if worker.returned_at:
+            return worker.finished or status not in (-signal.SIGKILL, -signal.SIGTERM)
+        return worker.process.spec.is_program and status == 0 and not self._stopped_at
 
     def _is_our_doing(self, event: WorkerEvent) -> bool:
         crashed = event.kind == "exit" and event.number < 0 and -event.number not in (signal.SIGTERM, signal.SIGKILL)
@@ -151,21 +207,17 @@ class Group:
         news = WorkersEnded(self.failure)
         if news != self._told and (news.failure or all(worker.finished for worker in self._workers.values())):
             self._told = news
-            self._on_end(news)
+            self._post(news)
 
     def _check_clock(self, worker: _Worker) -> float | None:
         """Gives the time at which it needs another look."""
-        spec = worker.process.spec
-        if worker.finished or worker.failure:
+        if worker.finished or worker.failure or not (self._hang_timeout and worker.progress.beats):
             return None
-        if worker.returned_at:
-            if (deadline := worker.returned_at + CLEAN_UP_TIMEOUT) > time.monotonic():
-                return deadline
-            logger.warning("rank %d returned, but a thread or exit handler of it runs on: ending it", spec.rank)
-            worker.finished = True
-        elif self._hang_timeout and worker.progress.beats:
-            if (deadline := worker.progress.last_beat + self._hang_timeout) > time.monotonic():
-                return deadline
-            message, output = f"made no progress for hang_timeout={self._hang_timeout:g} s", worker.process.last_output
-            worker.failure = Failure("hang", message, time.time(), spec.host, spec.rank, output=output)
+        since = max(worker.progress.last_beat, worker.returned_at + CLEAN_UP_ALLOWANCE if worker.returned_at else 0)
+        if (deadline := since + self._hang_timeout) > time.monotonic():
+            return deadline
+        message, process = f"made no progress for hang_timeout={self._hang_timeout:g} s", worker.process
+        worker.failure = Failure(
+            "hang", message, time.time(), process.spec.host, worker.rank, output=process.last_output
+        )
         return None

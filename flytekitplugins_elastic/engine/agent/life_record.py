@@ -20,6 +20,7 @@ from ..protocol.messages import Failure
 
 MAX_DEATHS = 3
 SAMPLE_INTERVAL = 0.5
+NEARLY_FULL = 0.9
 _LAYOUT = struct.Struct("5q")
 
 
@@ -70,10 +71,11 @@ class LifeRecord:
         memory = f"It last used {last.memory_used / 2**20:,.0f} MiB of {last.memory_limit / 2**20:,.0f} MiB"
         logger.warning("this container was killed and has started again. %s.", memory)
         if deaths >= MAX_DEATHS:
-            message = (
-                f"has died {deaths} times with no newer step saved, most likely because it ran out of memory. "
-                f"{memory}: raise the task's memory limit, or use less."
-            )
+            message = f"has died {deaths} times with no newer step saved. {memory}"
+            if last.memory_used >= NEARLY_FULL * last.memory_limit > 0:
+                message += ", so it most likely ran out of memory: raise the task's memory limit, or use less."
+            else:
+                message += ". `kubectl describe pod` gives the reason, such as OOMKilled or a failed probe."
             self.defect = Failure("exit", message, time.time())
 
     async def _keep_sampling(self) -> None:

@@ -100,11 +100,15 @@ class Preloader:
             if event.starts_over:
                 logger.info("%s: starting it again in a new interpreter", what)
             else:
-                logger.warning("%s: that takes effect only in later rounds. Set it at the top of the program", what)
+                logger.warning("%s: starting all workers again. To spare that, set it at the top of the program", what)
             if isinstance(came_from, Branch) and variable not in self._barred_variables:
                 self._barred_variables.add(variable)
             elif not self._is_cold:
                 self._origin, self._footprints = SpawnMethod(), {}
+            elif isinstance(
+                came_from, Branch
+            ):  # Nothing else is left to try, and the next round must not meet the same.
+                self._setbacks = MAX_SETBACKS
             self._start_afresh()
         if event.starts_over:
             self._started_from[spec.rank] = SpawnMethod()

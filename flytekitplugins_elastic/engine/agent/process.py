@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import msgspec
 
@@ -104,6 +105,15 @@ class Process:
     @property
     def last_output(self) -> str:
         return "\n".join([*self._tails["stdout"], *self._tails["stderr"]][-MAX_OUTPUT_LINES:])
+
+    @property
+    def outlasts_sigterm(self) -> bool:
+        """Whether it catches, ignores or blocks that signal now."""
+        try:
+            masks = re.findall(rb"Sig(?:Cgt|Ign|Blk):\s*(\w+)", Path(f"/proc/{self.pid}/status").read_bytes())
+        except OSError:
+            return self.pid is not None
+        return any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
 
     def send_signal(self, number: int) -> None:
         with contextlib.suppress(OSError):

@@ -15,6 +15,7 @@ from functools import partial
 from ...log import logger
 from ...threads import in_thread, start_task
 from ..protocol.leader import KILL_TIMEOUT
+from ..protocol.node_io import ExitKind
 from ..spec import OWN_FOLDER, Spec
 from ..worker import transport
 from ..worker.wire import WorkerEvent
@@ -67,11 +68,15 @@ class _SimulatedNode:
         if self._process:
             self._process.send_signal(number)
 
-    async def close(self, was_evicted: bool) -> None:
+    async def close(self, ending: ExitKind | None, hurried: asyncio.Task[None]) -> None:
         """Asks first, since a node that ends by itself has seen its workers go."""
         if process := self._process:
-            await until_gone([process], self._spec.join.grace if was_evicted else 0)
-            self.send_signal(signal.SIGINT)
+            if ending != "evicted":  # Or it has had SIGTERM.
+                self.send_signal(signal.SIGINT)
+            if ending in ("evicted", "interrupted"):
+                timeout = self._spec.join.shutdown_timeout
+                await asyncio.wait([process.gone, hurried], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+                self.send_signal(signal.SIGINT)
             await until_gone([process], EXIT_TIMEOUT)
             process.close()
             await until_gone([process], KILL_TIMEOUT)
@@ -107,4 +112,6 @@ async def simulated_nodes(
     finally:
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*(node.close(agent.evicted.is_set()) for node in nodes))
+        hurried = start_task("signals", agent.until_hurried())
+        await asyncio.gather(*(node.close(agent.ending, hurried) for node in nodes))
+        hurried.cancel()

@@ -30,7 +30,7 @@ _OUR_CALLERS = tuple(str(Path(__file__).parents[2] / package) + os.sep for packa
 async def collect_stacks(workers: Sequence[tuple[Process, ProgressCounter]]) -> tuple[Stack, ...]:
     stopped = [_is_stopped(process) for process, _ in workers]
     for process, progress in workers:
-        progress.cells[Cell.IS_ASKED] = 1
+        progress.cells[Cell.IS_ASKED] = progress.cells[Cell.IS_HALTED] = 1
         process.send_signal(DUMP_STACKS)
         process.send_signal(signal.SIGCONT)  # A stopped process answers first thing when it wakes.
     # A signal handler cannot announce that it has finished, so its file is read until it stops growing.

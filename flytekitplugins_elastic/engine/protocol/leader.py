@@ -262,7 +262,7 @@ class _Turn:
                 self._stop(Stop("failure"), cause)
         elif done == len(members):
             self._change(phase=Phase.CLOSING, writer=members[0].node.id, cause=None)
-        elif quitter := next((m for m in members if nodes.has_moved_on(m) and not nodes.is_done(m)), None):
+        elif quitter := next((m for m in members if nodes.has_stopped_work(m) and not nodes.is_done(m)), None):
             self._stop(Stop("asked", (quitter.node.name,)))
         elif newcomers:
             full = len(members) + len(newcomers) >= self.rules.max_nodes
@@ -271,7 +271,12 @@ class _Turn:
 
     def _while_stopping(self) -> None:
         nodes, members = self.nodes, self.view.members
-        if late := [m.node.id for m in members if m.node.id not in self.view.dropped and not nodes.has_moved_on(m)]:
+        present = [member for member in members if member.node.id not in self.view.dropped]
+        if self.view.is_halting:
+            if not all(map(nodes.has_stopped_work, present)) and not self._has_lasted("halt", 3 * self.rules.silence):
+                return
+            self._change(is_halting=False)
+        if late := [member.node.id for member in present if not nodes.has_moved_on(member)]:
             if not self._has_lasted("stop", 3 * self.rules.silence + self.rules.grace + KILL_TIMEOUT):
                 return
             for node in late:
@@ -354,7 +359,8 @@ class _Turn:
         self._change(probe=Probe(f"{self.leader} {self.now.monotonic}", nodes) if len(nodes) > 1 else Probe())
 
     def _stop(self, stop: Stop, cause: Failure | None = None) -> None:
-        self._change(phase=Phase.STOPPING, stop=stop, cause=cause, writer="")
+        is_hung = cause is not None and cause.kind == "hang"
+        self._change(phase=Phase.STOPPING, stop=stop, cause=cause, is_halting=is_hung, writer="")
         self._probe()  # While the workers are stopped, so that it adds nothing to a restart.
 
     def _fail(self, cause: Failure) -> None:

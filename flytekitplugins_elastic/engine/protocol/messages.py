@@ -104,6 +104,8 @@ class Stage(str, Enum):
     """Its last workers have been killed, and have yet to free their GPU memory."""
     READY = "ready"
     RUNNING = "running"
+    HALTED = "halted"
+    """Its workers stand still and cannot go on, so the round has to stop."""
     FAILED = "failed"
     DONE = "done"
     STORING = "storing"
@@ -240,6 +242,8 @@ class View(Message, frozen=True):
     stop: Stop | None = None
     cause: Failure | None = None
     """The failure that stopped the last round, if one did. From `CLOSING` on, the job's error."""
+    is_halting: bool = False
+    """After a hang, no worker is ended until every node has taken the stacks of its own."""
     notice: str = ""
     """What a long gathering waits for."""
     writer: str = ""

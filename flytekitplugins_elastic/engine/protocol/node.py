@@ -19,7 +19,7 @@ from .seat import Seat
 from .timers import Now, Timers
 
 RESTART_GRACE = 0.25
-"""Between SIGTERM and SIGKILL when a round is over. Every other node is waiting."""
+"""Between SIGTERM and SIGKILL for a worker with no handler of its own. Every other node is waiting."""
 PREPARE_INTERVAL = 15.0
 """How often a node that could not start tries again."""
 LOOK_INTERVAL = 5.0
@@ -75,12 +75,14 @@ class _Turn:
                 state.failure, state.stacks = None, ()
             case io.WorkersEnded(failure) if state.workers is Workers.RUNNING:
                 self._post(NodeStatus(Stage.FAILED if failure else Stage.DONE, state.status.offer, failure))
+            case io.NewRoundWanted() if state.workers is Workers.RUNNING and state.status.stage is Stage.RUNNING:
+                self._post(NodeStatus(Stage.HALTED, state.status.offer))
             case io.WorkersStopped(failure, stacks, halted, stuck, releasing):
                 state.workers = Workers.STUCK if stuck else Workers.HALTED if halted else Workers.NONE
                 if releasing:
                     state.workers = Workers.RELEASING
                 if state.seat and state.seat.round_id:
-                    state.failure, state.stacks = failure, stacks
+                    state.failure, state.stacks = failure, stacks or state.stacks
             case io.HandedOver():
                 state.handing_over = Progress.DONE
             case io.Flushed():
@@ -104,8 +106,8 @@ class _Turn:
                     self._convert(Failure("timeout", state.giving_up, self.now.wall, recoverable=True))
             case io.Evicted():
                 state.is_evicted = True
-            case io.Interrupted() if self.rules.keeps_last_step and state.exit is None:
-                self._leave(io.Exit("interrupted"), flush=True)
+            case io.Interrupted() if state.exit is None:
+                self._leave(io.Exit("interrupted"), flush=self.rules.keeps_last_step)
             case io.Interrupted():
                 self._abandon(io.Exit("interrupted"))
             case io.Crashed():
@@ -149,17 +151,17 @@ class _Turn:
         elif state.is_offering or state.workers is Workers.STOPPING or state.flushing is Progress.UNDER_WAY:
             return
         elif state.seat is None or state.seat.is_spent(view):
-            if state.workers is Workers.RUNNING:
-                is_hung = view.cause is not None and view.cause.kind == "hang"
-                # Pods are often evicted together, so this one's signal may be on its way.
-                grace = self.rules.grace if view.is_eviction else RESTART_GRACE
-                self._stop_workers(io.HaltWorkers() if is_hung else io.StopWorkers(grace))
-            else:
+            if state.workers is Workers.NONE:
                 state.is_offering = True
                 self.actions.append(io.MakeOffer())
+            elif not view.is_halting:
+                # Pods are often evicted together, so this one's signal may be on its way.
+                self._stop_workers(io.StopWorkers(self.rules.grace if view.is_eviction else RESTART_GRACE))
+            elif state.workers is Workers.RUNNING:
+                self._stop_workers(io.HaltWorkers())
+            elif state.status.stage is not Stage.HALTED:
+                self._post(NodeStatus(Stage.HALTED, state.status.offer))
         elif state.seat.is_invited(view):
-            if state.workers is Workers.HALTED:
-                return self._stop_workers(io.StopWorkers(RESTART_GRACE))
             state.seat, state.workers = Seat(state.seat.offer, view.round_id), Workers.RUNNING
             state.flushing = Progress.NOT_BEGUN  # The job may have been about to end, and have lost its writer.
             self.actions.append(io.StartWorkers(view, state.seat.offer))

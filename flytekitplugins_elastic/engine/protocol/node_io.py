@@ -37,8 +37,13 @@ class WorkersEnded(Message, frozen=True):
     failure: Failure | None = None
 
 
+class NewRoundWanted(Message, frozen=True):
+    """A worker has to start again, through no fault of the program."""
+
+
 class StopWorkers(Message, frozen=True):
     grace: float
+    """What any worker gets after SIGTERM. One with a handler of the program's own gets the shutdown time-out."""
 
 
 class HaltWorkers(Message, frozen=True):
@@ -148,7 +153,8 @@ class Crashed(Message, frozen=True):
 
 
 _Answer = Prepared | Offered | WorkersStopped | Flushed | Converted | Stored | StoreFailed | Looked | Claimed
-NodeEvent = View | Outage | WorkersEnded | HandedOver | Tick | Evicted | Interrupted | Crashed | _Answer
+_News = View | Outage | WorkersEnded | NewRoundWanted | Tick | Evicted | Interrupted | Crashed
+NodeEvent = _News | HandedOver | _Answer
 
 SlowAction = Prepare | MakeOffer | StopWorkers | HaltWorkers | HandOver | Flush | Convert | Store | Look | Claim
 """Each is answered by one event."""

@@ -46,6 +46,10 @@ class Turnout:
         status = self.status(member)
         return status is not None and (status.offer is None or status.offer.id != member.offer.id)
 
+    def has_stopped_work(self, member: Member) -> bool:
+        status = self.status(member)
+        return status is not None and (status.stage is Stage.HALTED or self.has_moved_on(member))
+
     def is_done(self, member: Member) -> bool:
         status = self.status(member)
         has_finished = status is not None and status.stage is Stage.DONE and not self.has_moved_on(member)

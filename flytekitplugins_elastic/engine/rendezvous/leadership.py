@@ -113,7 +113,7 @@ def _rules_of(spec: JoinSpec, mandate: Mandate) -> LeaderRules:
         join_timeout=spec.timeouts.join,
         last_call=spec.timeouts.last_call,
         silence=spec.timeouts.silence,
-        grace=spec.grace,
+        grace=spec.shutdown_timeout,
         needs_first_node=spec.needs_first_node,
         static=spec.backend == "static",
         arbiter=mandate.arbiter,

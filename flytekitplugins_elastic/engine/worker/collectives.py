@@ -5,31 +5,21 @@ A stack cannot tell whether a rank waits for its peers, since NCCL's calls only 
 
 from __future__ import annotations
 
-import _thread
 import json
-import random
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
-from ...progress import Cell, ProgressCounter
+from ...progress import Cell
 from ..protocol.blame import DEFAULT_GROUP
 from ..protocol.messages import Collective
 from ..protocol.stragglers import UNSEEN
 from ..protocol.texts import MAX_NAME, shorten
 
-LOOK_INTERVAL = 0.04
 MAX_GROUPS = 8
 _HOST_RECORDER, _NCCL_RECORDER = "_dump_fr_trace_json", "_dump_nccl_trace_json"
 """NCCL has a recorder of its own, in the builds of torch that have NCCL."""
-
-
-def watch(counter: ProgressCounter, answer: Callable[[tuple[Collective, ...]], None]) -> None:
-    """On a thread that `threading` does not list, so that the program finds only its own."""
-    _thread.start_new_thread(_watch, (counter.cells, answer))
 
 
 def newest_collectives() -> tuple[Collective, ...]:
@@ -48,30 +38,21 @@ def newest_collectives() -> tuple[Collective, ...]:
     return tuple(sorted(newest.values(), key=lambda each: not each.waits_in)[:MAX_GROUPS])
 
 
-def _watch(cells: Any, answer: Callable[[tuple[Collective, ...]], None]) -> None:
-    chance = random.Random()
-    while True:
-        time.sleep(LOOK_INTERVAL * chance.uniform(0.5, 1.5))  # Or it could fall into step with the training.
-        if cells[Cell.LOOKS] != UNSEEN:
-            _look(cells)
-        if cells[Cell.IS_ASKED]:
-            cells[Cell.IS_ASKED] = 0
-            answer(newest_collectives())
-
-
-def _look(cells: Any) -> None:
+def look(cells: Any) -> int:
+    """Counts whether this worker waits in a collective, and gives the number of those that have finished."""
     on_host, on_gpu = _positions(_HOST_RECORDER), _positions(_NCCL_RECORDER)
+    finished = sum(max(0, completed) for _, _, completed in on_host + on_gpu)
     # A rank that has enqueued a collective may only be ahead of its GPU, so it waits from when the GPU starts that.
     # torch notes the start only with TORCH_NCCL_ENABLE_TIMING, and send and recv mix up a group's numbers.
     if any(started < 0 <= completed or started > enqueued for enqueued, started, completed in on_gpu):
         cells[Cell.LOOKS] = UNSEEN
-        return
     counts = [(enqueued, completed) for enqueued, _, completed in on_host]
     counts += [(started, completed) for _, started, completed in on_gpu]
-    if counts:
+    if counts and cells[Cell.LOOKS] != UNSEEN:
         cells[Cell.COLLECTIVES] = sum(entered for entered, _ in counts)
         cells[Cell.WAITS] += any(entered > completed for entered, completed in counts)
         cells[Cell.LOOKS] += 1
+    return finished
 
 
 def _positions(recorder: str) -> list[list[int]]:

@@ -25,10 +25,7 @@ _OWN_TROUBLE = re.compile(
 """NCCL also reports what has gone wrong with a rank's own GPU, memory or call, and that is a cause."""
 _EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?[\w.]+(?:Error|Exception)\b")
 _NATIVE_LOG_LINE = re.compile(r"\[[IW]\d+ [\d:.]+ | NCCL (INFO|WARN) ")
-_SIGNAL_HINTS = {
-    signal.SIGKILL: "This usually means that it ran out of memory: raise the task's memory limit, or use less.",
-    signal.SIGBUS: "This often means that /dev/shm or a disk is full.",
-}
+OUT_OF_MEMORY = "It ran out of memory: raise the task's memory limit, or use less."
 
 
 class SetupError(Exception):
@@ -37,6 +34,14 @@ class SetupError(Exception):
 
 class UnguardedCall(BaseException):
     """A `SetupError` that the script's own `except Exception` cannot swallow."""
+
+
+class UnpicklableResultError(SetupError):
+    def __init__(self, error: Exception) -> None:
+        super().__init__(
+            f"rank 0 returned a value that cannot be sent to the task's caller: {error}. Return plain data, tensors, "
+            "modules or files."
+        )
 
 
 class Recoverable(Exception):  # noqa: N818
@@ -69,14 +74,16 @@ def describe_exception(error: BaseException, rank: int | None, host: str) -> Fai
     )
 
 
-def describe_exit(status: int, rank: int, host: str, output: str, abort_reason: str, is_program: bool) -> Failure:
+def describe_exit(
+    status: int, rank: int, host: str, output: str, abort_reason: str, is_program: bool, has_oom_kill: bool = False
+) -> Failure:
     if status >= 0:
         message = f"exited with status {status}" + ("" if is_program else " before the task's function returned")
     else:
         known = -status in signal.Signals.__members__.values()
         name = signal.Signals(-status).name if known else f"signal {-status}"
-        hint = _SIGNAL_HINTS.get(signal.Signals(-status), "") if known else ""
-        message = f"was killed by {name}. {hint}".strip()
+        hints = {"SIGKILL": OUT_OF_MEMORY * has_oom_kill, "SIGBUS": "This often means that /dev/shm or a disk is full."}
+        message = f"was killed by {name}. {hints.get(name, '')}".strip()
     # NCCL's watchdog aborts the survivors, and a program only shows its exception as text.
     evidence = _last_error(output) if is_program and status > 0 else ""
     if status == -signal.SIGABRT and abort_reason:

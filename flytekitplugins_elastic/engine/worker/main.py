@@ -7,7 +7,6 @@ import faulthandler
 import gc
 import io
 import os
-import random
 import signal
 import sys
 import threading
@@ -20,8 +19,8 @@ import msgspec
 
 from ... import cuda, progress
 from ...system import read_all
-from . import cold_start, collectives, failures, interpreter, torch_workarounds, transport, user_modules
-from .imports import hook, loader
+from . import cold_start, ending, failures, torch_workarounds, transport, user_modules, watcher
+from .imports import generators, hook, loader
 from .imports.footprint import Footprint
 from .imports.recorder import Recorder
 from .wire import Descriptors, Surroundings, WorkerEvent
@@ -29,8 +28,6 @@ from .wire import Descriptors, Surroundings, WorkerEvent
 DUMP_STACKS = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 LINGER = 1.0
 """A rank that closed its sockets at once could fail a peer that is still in the last collective."""
-THREAD_GRACE = 0.25
-"""After a failure. A thread that waits for the failed one would never end."""
 
 extra_fds: Sequence[int] = ()
 _events_fd: int | None = None
@@ -44,7 +41,7 @@ def remove_afterwards(*folders: str) -> None:
 
 def tell(event: WorkerEvent) -> None:
     assert _events_fd is not None, "only a worker has an agent"
-    _flush()
+    ending.flush_output()
     with _events_lock, open(_events_fd, "wb", closefd=False) as events:
         events.write(msgspec.json.encode(event) + b"\n")
 
@@ -61,16 +58,19 @@ def run(
     global extra_fds, _events_fd
     extra_fds, _events_fd, pid = extra, descriptors.events, os.getpid()
     try:
-        _adopt(surroundings, descriptors)
-        _reseed(keep_chosen_seed=forked_from_caller)
         counter = progress.ProgressCounter(descriptors.progress)
+        _adopt(surroundings, descriptors, counter)
+        generators.reseed(keep_chosen_seed=forked_from_caller)
+        if forked_from_caller:
+            _set_thread_count()
         progress.report_to(counter, lambda: tell(WorkerEvent("progress")))
         if surroundings.is_epilogue:
             transport.load_epilogue(descriptors.work)()
         else:
-            if surroundings.rank >= 0 and surroundings.env["WORLD_SIZE"] != "1":
-                collectives.watch(counter, lambda found: tell(WorkerEvent("collectives", collectives=found)))
+            if surroundings.rank >= 0:
+                watcher.start(counter, tell, may_call_us=forked_from_caller)
             _work(surroundings, descriptors, forked_from_caller)
+        ending.join_threads(tell)  # They may be doing the real work, or writing a file that the work has returned.
     except BaseException as error:
         if os.getpid() != pid:  # The user's own fork has unwound to here.
             os._exit(failures.exit_status(error))
@@ -81,10 +81,14 @@ def run(
             tell(WorkerEvent("failed", failure=failure, time=failed_at))
         if surroundings.is_program:
             _call_excepthook(error)
-        _clean_up(_join_threads_briefly)
+        with contextlib.suppress(BaseException):
+            ending.join_threads(tell)
+        ending.clean_up(tell)
+        with contextlib.suppress(OSError):
+            tell(WorkerEvent("finished"))
         os._exit(1)
     tell(WorkerEvent("returned"))
-    _clean_up(interpreter.join_threads)
+    ending.clean_up(tell)
     tell(WorkerEvent("finished"))
     time.sleep(LINGER)
     os._exit(0)
@@ -101,7 +105,16 @@ def _work(surroundings: Surroundings, descriptors: Descriptors, forked_from_call
     cuda.wait_for_kernels()  # Queued collectives can fail yet, and other ranks need this one until they are done.
     progress.collect_gpu_values()
     if surroundings.rank == 0 and not surroundings.is_program:
-        transport.dump_result(value, descriptors.result)
+        _dump_result(value, descriptors.result)
+
+
+def _dump_result(value: object, fd: int) -> None:
+    try:
+        transport.dump_result(value, fd)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # Another round would return the same.
+        raise failures.UnpicklableResultError(error) from None
 
 
 def _watch_imports(surroundings: Surroundings, descriptors: Descriptors) -> None:
@@ -110,6 +123,7 @@ def _watch_imports(surroundings: Surroundings, descriptors: Descriptors) -> None
         tell(WorkerEvent("mismatch", variable=variable, library=library, starts_over=starts_over))
         if starts_over:
             cold_start.start_over(surroundings, descriptors)
+        threading.Event().wait()  # The agent asks for a new round.
 
     def report(imports: list[Footprint]) -> None:
         with contextlib.suppress(UnicodeError, TypeError):  # What JSON cannot hold is not imported ahead.
@@ -130,24 +144,16 @@ def _call_excepthook(error: BaseException) -> None:
             sys.excepthook(type(error), error, error.__traceback__)
 
 
-def _join_threads_briefly() -> None:
-    deadline = time.monotonic() + THREAD_GRACE
-    for thread in threading.enumerate():
-        if not thread.daemon and thread is not threading.current_thread():
-            thread.join(max(0, deadline - time.monotonic()))
-
-
 def _run_program(work: Callable[[], object]) -> None:
     sys.excepthook = sys.__excepthook__  # The front end's libraries may have set theirs.
     try:
         work()
-    except SystemExit as ending:
-        if failures.exit_status(ending):
+    except SystemExit as error:
+        if failures.exit_status(error):
             raise
-    interpreter.join_threads()  # Its threads may be doing the real work.
 
 
-def _adopt(surroundings: Surroundings, descriptors: Descriptors) -> None:
+def _adopt(surroundings: Surroundings, descriptors: Descriptors, counter: progress.ProgressCounter) -> None:
     for target, fd in enumerate((descriptors.stdin, descriptors.stdout, descriptors.stderr)):
         if fd != target:
             os.dup2(fd, target)
@@ -168,45 +174,18 @@ def _adopt(surroundings: Surroundings, descriptors: Descriptors) -> None:
         sys.path_importer_cache.pop(entry, None)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable(2)
-    signal.signal(DUMP_STACKS, _stand_still)
+    signal.signal(DUMP_STACKS, partial(_stand_still, counter))
     faulthandler.register(DUMP_STACKS, descriptors.stacks, all_threads=True, chain=True)
     gc.enable()
 
 
-def _stand_still(*_: object) -> None:
+def _stand_still(counter: progress.ProgressCounter, *_: object) -> None:
     """A hung worker that went on after its dump would move the ranks that have yet to make theirs."""
-    while True:
-        signal.pause()
+    while counter.cells[progress.Cell.IS_HALTED]:
+        time.sleep(0.05)
 
 
-def _reseed(keep_chosen_seed: bool) -> None:
-    """A fork copies every generator, and ranks would draw the same numbers."""
-    random.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        # torch's own seeds have 53 random bits. People choose small ones.
-        if not (keep_chosen_seed and torch.initial_seed() < 2**32):
-            torch.default_generator.seed()
-        if keep_chosen_seed and os.environ.get("OMP_NUM_THREADS", "").isdecimal():
-            torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-
-
-def _clean_up(join_threads: Callable[[], None]) -> None:
-    """What Python does at exit, less the second that it takes to tear torch down."""
-    with contextlib.suppress(BaseException):
-        join_threads()
-    with contextlib.suppress(BaseException):
-        interpreter.run_exit_handlers()
-        # Files that the user left open still hold what was written. Preloaded objects are frozen out of this list.
-        for stream in gc.get_objects():
-            if type(stream) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-                with contextlib.suppress(OSError, ValueError):
-                    stream.flush()
-    _flush()
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
+def _set_thread_count() -> None:
+    """The caller's torch has not read this worker's variable."""
+    if (torch := sys.modules.get("torch")) and os.environ.get("OMP_NUM_THREADS", "").isdecimal():
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))

@@ -75,19 +75,38 @@ def _supervise(pid: int, agent: int, surroundings: Surroundings) -> None:
     poller = select.poll()
     poller.register(agent, select.POLLIN)
     poller.register(wake_reader, select.POLLIN)
-    _tell(agent, WorkerEvent("supervisor", os.getpid()), WorkerEvent("pid", pid))
-    while (status := _reap(pid)) is None:
+
+    def take_orders() -> bool:
+        """Until something happens. Tells whether the agent still wants the worker."""
         ready = dict(poller.poll(1000))
         if wake_reader in ready:
             os.read(wake_reader, 1024)
         elif agent in ready:
-            order = os.read(agent, 1)
-            if not order:
-                return
+            if not (order := os.read(agent, 1)):
+                return False
+            sent.add(order[0])
             _signal(pid, order[0], surroundings.is_program)
-        elif not psutil.pid_exists(surroundings.agent_pid):
-            return  # A fork of the agent is holding its socket open.
-    _tell(agent, WorkerEvent("exit", os.waitstatus_to_exitcode(status), time=time.monotonic()))
+        return bool(ready) or psutil.pid_exists(surroundings.agent_pid)  # A fork of the agent may hold its socket open.
+
+    sent: set[int] = set()
+    _tell(agent, WorkerEvent("supervisor", os.getpid()), WorkerEvent("pid", pid))
+    while (status := _reap(pid)) is None:
+        if not take_orders():
+            return
+    _tell(agent, WorkerEvent("exit", code := os.waitstatus_to_exitcode(status), time=time.monotonic()))
+    # A shell script ends at once, while the program that it started may be in its handler.
+    if surroundings.is_program and code == -signal.SIGTERM and signal.SIGTERM in sent:
+        while _has_members(pid) and take_orders():
+            pass
+
+
+def _has_members(group: int) -> bool:
+    try:
+        while os.waitpid(-group, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _signal(pid: int, number: int, whole_group: bool) -> None:

@@ -65,6 +65,7 @@ class WorkerEvent(Struct, frozen=True, omit_defaults=True):
         "mismatch",
         "progress",
         "collectives",
+        "waiting",
         "returned",
         "finished",
         "failed",
@@ -83,3 +84,5 @@ class WorkerEvent(Struct, frozen=True, omit_defaults=True):
     """It read `variable` when it was imported ahead, and the program has given that another value."""
     starts_over: bool = False
     collectives: tuple[Collective, ...] = ()
+    awaited: str = ""
+    """What keeps it from ending."""

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from .... import cuda
+from . import generators
 
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
 
@@ -85,6 +86,7 @@ def _handlers() -> list[Any]:
 
 def _generators() -> Iterator[tuple[str, object]]:
     yield "random", random.getstate()
+    yield "libraries' own", generators.count_used()
     if numpy_random := sys.modules.get("numpy.random"):
         _, keys, position, *_ = numpy_random.get_state()
         yield "numpy", (keys.tobytes(), position)

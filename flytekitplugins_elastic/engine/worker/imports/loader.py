@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ...protocol.texts import MAX_MESSAGE, shorten
-from . import hook
+from . import generators, hook
 from .footprint import PER_WORKER, Footprint
 from .guard import ASK_NVML, Guard, apply
 from .hazards import Baseline
@@ -60,7 +60,8 @@ def _load_one(wanted: Footprint, is_trusted: bool, knows_rank: bool) -> Trouble 
     apply(wanted.changes)
     baseline, count = None if is_trusted else Baseline(), len(footprints)
     try:
-        __import__(wanted.module, fromlist=wanted.names)
+        with generators.noting_seeds():
+            __import__(wanted.module, fromlist=wanted.names)
     except (Exception, SystemExit) as error:
         why = shorten(f"cannot be imported: {type(error).__name__}: {error}", MAX_MESSAGE)
         return Trouble(wanted.module, why, is_error=True)
