@@ -47,7 +47,7 @@ def job_of(flags: argparse.Namespace, words: Sequence[str]) -> tuple[Spec, Work]
     placement = _place(flags, words, setting, nodes)
     spec, join = placement.spec, placement.spec.join
     if flags.shutdown_timeout:
-        join = replace(join, grace=min(parse_count("--shutdown-timeout", flags.shutdown_timeout), LONGEST_WAIT))
+        join = join.with_grace(min(parse_count("--shutdown-timeout", flags.shutdown_timeout), LONGEST_WAIT))
     # Two jobs that have no name must not pass for one in a checkpoint_path.
     claimant = join.job_id if flags.rdzv_id or not join.endpoint else f"{join.job_id}@{join.endpoint}"
     path = flags.checkpoint_path
