@@ -105,6 +105,21 @@ def test_pythons_own_exit_steps():
     assert threading.current_thread()._daemonic is threading.current_thread().daemon
 
 
+def test_lightnings_sigterm_handler():
+    import lightning
+
+    from flytekitplugins_elastic.engine.worker.lightning_handler import is_alone_under_resumable
+
+    ours = type("Resumable", (lightning.Callback,), {"__module__": "flytekitplugins_elastic.frameworks"})
+    verdicts = []
+    for callbacks in ([], [ours()]):
+        trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=callbacks)
+        trainer._signal_connector.register_signal_handlers()
+        verdicts.append(is_alone_under_resumable())
+        trainer._signal_connector.teardown()
+    assert verdicts == [False, True]
+
+
 def test_torchs_store_factory():
     parameters = inspect.signature(sys.modules["torch.distributed.rendezvous"]._create_c10d_store).parameters
     assert list(parameters)[:5] == ["hostname", "port", "rank", "world_size", "timeout"]

@@ -59,9 +59,10 @@ def _figures(timeline: Timeline) -> str:
     figures = {
         "status": status,
         "run time": duration(timeline.ended - timeline.began),
-        "goodput": f"{timeline.goodput:.1%}",
+        "goodput": "unknown" if timeline.goodput is None else f"{timeline.goodput:.1%}",
         "restarts": timeline.restarts,
-        "lost to restarts": duration(timeline.time_lost),
+        "lost to restarts": "at least " * (timeline.goodput is None and timeline.restarts > 0)
+        + duration(timeline.time_lost),
     }
     return (
         f'<div class="figures">{"".join(f"<div><b>{value}</b>{name}</div>" for name, value in figures.items())}</div>'
@@ -128,7 +129,7 @@ def _culprits(stopped: Round) -> list[str]:
 def _rounds(timeline: Timeline) -> str:
     def row(each: Round) -> str:
         why = each.stop.stop.describe(each.stop.failure) if each.stop and each.stop.stop else ""
-        cost = "" if each.cost is None else duration(each.cost)
+        cost = "" if each.cost is None else "at least " * each.is_unaccounted + duration(each.cost)
         resumed = f"step {e.step}, {_TIERS['blob' if e.uri else e.tier]}" if (e := each.resumed) else ""
         return (
             f'<tr><td class="tight">{each.number}</td><td class="tight">{duration(each.began - timeline.began)}</td>'

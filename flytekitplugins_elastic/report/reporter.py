@@ -28,6 +28,18 @@ def chosen_events_file() -> Path | None:
     return Path(chosen) if (chosen := os.environ.get("FLYTE_ELASTIC_EVENTS")) else None
 
 
+def _summary(timeline: Timeline) -> str:
+    restarts = "since this node joined, " * (timeline.rounds[0].number > 1)
+    restarts += f"{timeline.restarts} restart{'s' * (timeline.restarts > 1)}"
+    if timeline.goodput is None:
+        return (
+            f"{restarts} cost at least {duration(timeline.time_lost)}. How much work was done again is not known, "
+            "since no step had been saved with checkpoint.save."
+        )
+    kept = f"{timeline.goodput:.0%} of the run went into steps that were kept"
+    return f"{restarts} cost {duration(timeline.time_lost)}, and {kept}."
+
+
 class Reporter(Sink):
     def __init__(self, events: Path | None, page: Path | None = None, shared: BlobLocation | None = None) -> None:
         """Through `shared`, a node that gets rank 0 takes the story over from the one that had it."""
@@ -79,12 +91,7 @@ class Reporter(Sink):
         """On the node that has the job's result."""
         self.publish()
         if (timeline := self._timeline()).restarts:
-            logger.info(
-                "%s%d restart%s cost %s, and %.0f%% of the run went into steps that were kept.%s",
-                "since this node joined, " * (timeline.rounds[0].number > 1),
-                *(timeline.restarts, "s" * (timeline.restarts > 1), duration(timeline.time_lost)),
-                *(100 * timeline.goodput, f" Details: {self._details}" if self._details else ""),
-            )
+            logger.info("%s%s", _summary(timeline), f" Details: {self._details}" if self._details else "")
 
     def html(self) -> str:
         return render(self._timeline(), self._all_curves())

@@ -12,6 +12,8 @@ from ..engine.protocol.events import Event
 from ..engine.protocol.messages import Failure
 
 State = Literal["waiting", "starting", "training", "recovering"]
+NEGLIGIBLE = 0.01
+"""The share of a run that may be unaccounted for, while its goodput still counts as known."""
 
 
 @dataclass
@@ -28,7 +30,9 @@ class Round:
     resumed: Event | None = None
     stop: Event | None = None
     cost: float | None = None
-    """From the last step that was kept to the next round's first."""
+    """From the last step that was kept to the next round's first. If `is_unaccounted`, from this round's stop."""
+    is_unaccounted: bool = False
+    """It stopped before the job had saved a step here. The program may have kept its work in files of its own."""
 
 
 class Timeline:
@@ -47,13 +51,18 @@ class Timeline:
         if self.rounds and self.rounds[-1].stop is None:
             self.rounds[-1].ended = self.rounds[-1].kept_until = self.ended
         _discount_steps_done_again(self.rounds)
-        for earlier, later in zip(self.rounds, self.rounds[1:], strict=False):
-            earlier.cost = later.training - earlier.kept_until
+        for each in itertools.takewhile(lambda each: not (each.checkpoints or each.resumed), self.rounds):
+            each.is_unaccounted = each.stop is not None
+        for earlier, later in itertools.pairwise(self.rounds):
+            earlier.cost = later.training - (earlier.ended if earlier.is_unaccounted else earlier.kept_until)
 
     @property
-    def goodput(self) -> float:
-        """The share of the time that went into steps that were kept."""
-        return sum(each.kept_until - each.training for each in self.rounds) / (self.ended - self.began)
+    def goodput(self) -> float | None:
+        """The share of the time that went into steps that were kept, if that is known."""
+        length = self.ended - self.began
+        if sum(each.ended - each.training for each in self.rounds if each.is_unaccounted) > NEGLIGIBLE * length:
+            return None
+        return sum(each.kept_until - each.training for each in self.rounds) / length
 
     @property
     def restarts(self) -> int:

@@ -15,8 +15,10 @@ from selenium.webdriver.common.by import By
 from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint, log_metrics
 from flytekitplugins_elastic.engine.protocol.events import Event
 from flytekitplugins_elastic.engine.protocol.messages import Stop
+from flytekitplugins_elastic.log import logger
 from flytekitplugins_elastic.report.curves import Curves
 from flytekitplugins_elastic.report.page import render
+from flytekitplugins_elastic.report.reporter import Reporter
 from flytekitplugins_elastic.report.timeline import Timeline
 
 MARKUP = '</pre><img src=x onerror="document.title=1"><script>document.title=2</script>'
@@ -112,6 +114,19 @@ def test_goodput_and_costs():
     timeline = story(nodes=2, rounds=3)
     assert [each.cost for each in timeline.rounds] == [3, 3, None]
     assert timeline.goodput == (7 + 7 + 9) / 30
+
+
+def test_a_program_that_keeps_its_own_checkpoints_is_charged_only_what_is_known(caplog):
+    caplog.set_level("INFO", logger.name)
+    events = [
+        *(Event("begin", 0, ""), Event("round", 1, "", 1), Event("stop", 8, "", 1, stop=Stop("lost"))),
+        *(Event("round", 8.1, "", 2), Event("training", 8.6, "", 2)),
+    ]
+    (reporter := Reporter(None)).record([*events, Event("end", 12, "", 2)])
+    reporter.finish()
+    assert "1 restart cost at least 0.60 s. How much work was done again is not known" in caplog.text
+    assert "<b>unknown</b>goodput" in reporter.html()
+    assert Timeline(events, now=1000).goodput == pytest.approx(0.9914), "a short first round hides little"
 
 
 def test_goodput_leaves_out_steps_that_were_done_again():
