@@ -15,6 +15,7 @@ setup(
     install_requires=[
         "click>=8.1",
         "cloudpickle>=3",
+        "cryptography>=42",
         "etcd-sdk-python>=0.0.7,<0.1",
         "flytekit>=1.16.31,<1.17",
         "fsspec>=2025.3",

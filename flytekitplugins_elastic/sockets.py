@@ -47,6 +47,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def bind_host_for(host: str) -> str:
+    """Where a node binds to be reached at `host`. Any name but loopback may stand for an address that it lacks."""
+    return LOOPBACK if host == "localhost" else host if is_loopback(host) else EVERY_ADDRESS
+
+
 def address_facing(host: str, port: int) -> str:
     """This machine's address on the route to `host`. Sends nothing."""
     family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]

@@ -24,6 +24,7 @@ from ..sockets import LOOPBACK, free_port
 from .agent.environment import count_workers, node_environment
 from .agent.local_etcd import find_etcd
 from .output import Output
+from .secret import SECRET, SecretFile, command_digest, given_secret, new_secret
 from .spec import JoinSpec, NodeSetupError, Spec
 from .worker.failures import SetupError
 
@@ -96,7 +97,8 @@ def place(setting: Setting) -> Placement:
     operator = OperatorEnvironment.read(os.environ, socket.gethostname()) if nodes.max > 1 else None
     if operator:
         job_id = setting.attempt.job_id if setting.attempt else _job_id_by_hand(operator, setting.name)
-        return as_one_node(setting, operator, job_id)
+        command = () if setting.attempt else (setting.name, os.path.basename(sys.argv[0]), *sys.argv[1:])
+        return as_one_node(setting, operator, job_id, command)
     if nodes.max > 1 and setting.attempt:
         raise SetupError(
             f"nnodes={config.nnodes!r}, but this pod has none of the operator's PET_* variables. Most likely Flyte's "
@@ -110,6 +112,7 @@ def place(setting: Setting) -> Placement:
 
 def _join_command(join: JoinSpec) -> str:
     variables = {
+        SECRET: str(join.secret),
         "PET_NNODES": str(join.nodes),
         "PET_RDZV_BACKEND": join.backend,
         "PET_RDZV_ENDPOINT": join.endpoint,
@@ -130,7 +133,8 @@ def _local_job_id(rdzv_id: str, task_name: str) -> str:
     return f"{rdzv_id}/{task_name.rpartition('.')[2]}"
 
 
-def as_one_node(setting: Setting, operator: OperatorEnvironment, job_id: str) -> Placement:
+def as_one_node(setting: Setting, operator: OperatorEnvironment, job_id: str, command: Sequence[str]) -> Placement:
+    """`command` tells this job from others, if it has no name that does."""
     config = setting.config
     backend = operator.backend or config.rdzv_backend
     nodes = operator.nodes or NodeRange.parse(config.nnodes)
@@ -144,7 +148,7 @@ def as_one_node(setting: Setting, operator: OperatorEnvironment, job_id: str) ->
     hosts_store = number == 0 if backend == "static" or operator.pod_name else None
     if "is_host" in configs:
         hosts_store = str(configs["is_host"]).lower() in ("1", "true", "t", "yes", "y")
-    ledger = replace(setting, shared_prefix=os.environ.get(SHARED_FOLDER) or setting.shared_prefix)
+    store = replace(setting, shared_prefix=os.environ.get(SHARED_FOLDER) or setting.shared_prefix)
     join = JoinSpec(
         job_id=job_id,
         nodes=nodes,
@@ -155,7 +159,9 @@ def as_one_node(setting: Setting, operator: OperatorEnvironment, job_id: str) ->
         max_restarts=int(config.max_restarts) if operator.max_restarts is None else operator.max_restarts,
         hosts_store=hosts_store,
         fails_over=backend == "c10d",
-        ledger=ledger.shared(f"{job_id}.hosts"),
+        ledger=store.shared(f"{job_id}.hosts"),
+        secret=_secret(store.shared(f"{job_id}.secret")),
+        command=command_digest(command) if command and operator.rdzv_id in (None, "none") else "",
         local_addr=operator.local_addr,
     ).configured(configs, os.environ)
     nproc = parse_nproc(config.nproc_per_node)
@@ -169,6 +175,17 @@ def as_one_node(setting: Setting, operator: OperatorEnvironment, job_id: str) ->
     if operator.pod_name and setting.attempt:
         spec = replace(spec, life_record=f"/dev/shm/flyte-elastic-{job_id}-{operator.pod_number}")
     return Placement(spec, is_local=False, problem=problem)
+
+
+def _secret(folder: BlobLocation | None) -> str | SecretFile:
+    secret = given_secret(os.environ) or (SecretFile(folder) if folder else "")
+    if not secret:
+        logger.info(
+            "this job has no secret, so whoever reaches its ports can join it and read its checkpoints: "
+            "give all its nodes one %s or %s",
+            *(SECRET, SHARED_FOLDER),
+        )
+    return secret
 
 
 def _static_rank(nodes: NodeRange, rank: int | None) -> int:
@@ -228,6 +245,7 @@ def as_whole_job(setting: Setting, job_id: str) -> Placement:
         needs_first_node=True,
         hosts_store=True,
         local_addr=LOOPBACK,
+        secret=new_secret(),
         device=device,
     ).configured({k: v for k, v in config.rdzv_configs.items() if k not in ("is_host", "rank")}, os.environ)
     env = node_environment(count * workers, setting.variables)

@@ -18,6 +18,7 @@ from .output import Output
 from .protocol.events import Event, Readings
 from .protocol.messages import Device, Failure
 from .protocol.node_io import ExitKind
+from .secret import SecretFile
 from .worker import transport
 from .worker.failures import SetupError, unwrap
 
@@ -67,6 +68,10 @@ class JoinSpec:
     awaits_every_number: bool = False
     """After a success, the leader stays for nodes that have yet to come, since nothing else would tell them."""
     device: Device | None = None
+    secret: str | SecretFile = field(default="", repr=False)
+    """Empty where the nodes have no way to share one."""
+    command: str = ""
+    """A digest of what this node runs, for a job that was given no name. Nodes that differ in it do not meet."""
 
     def with_grace(self, seconds: float) -> JoinSpec:
         """One number from the user sets both times."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from flytekit import FlyteDirectory
 
-from ..engine.worker.directories import merge_directories, round_store
+from ..engine.worker.directories import SealedStore, merge_directories
 from .node_paths import Place, Roots
 
 _RETURNED = "returned directories"
@@ -35,7 +35,7 @@ class OutputDirectories:
     declared: Sequence[Place] | None = None
 
     def __call__(self) -> None:
-        store, roots = round_store(os.environ), Roots.here(self.working_directory)
+        store, roots = SealedStore(os.environ), Roots.here(self.working_directory)
         places = json.loads(store.get(_RETURNED)) if self.declared is None else self.declared
         merge_directories([roots.path_of(place) for place in places], store, self.record)
 
@@ -44,7 +44,7 @@ def announce(value: Any, kinds: Sequence[Any], roots: Roots, env: Mapping[str, s
     """On rank 0, with the variables that it started with."""
     outputs = value if isinstance(value, tuple) and len(value) == len(kinds) else (value,)
     paths = (path for output, kind in zip(outputs, kinds, strict=False) for path in _local_directories(output, kind))
-    round_store(env).set(_RETURNED, json.dumps(sorted({roots.place_of(path) for path in paths})))
+    SealedStore(env).set(_RETURNED, json.dumps(sorted({roots.place_of(path) for path in paths})).encode())
 
 
 def _local_directories(value: Any, kind: Any) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import os
 import shlex
 import socket
@@ -11,6 +12,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from ..checkpoint.format.location import any_filesystem
 from ..cluster.operator import OperatorEnvironment
@@ -18,6 +20,7 @@ from ..config import LONGEST_WAIT, Elastic, NodeRange, parse_count
 from ..engine import Spec, Work
 from ..engine.agent.local_etcd import find_etcd
 from ..engine.placement import SHARED_FOLDER, Placement, Setting, as_one_node, as_whole_job
+from ..engine.secret import SECRET, new_secret
 from ..engine.worker.programs import Program
 from ..log import logger
 from ..sockets import LOOPBACK, free_port
@@ -89,7 +92,7 @@ def _place(flags: argparse.Namespace, words: Sequence[str], setting: Setting, no
     backend, endpoint, job_id = flags.rdzv_backend, flags.rdzv_endpoint, flags.rdzv_id
     if flags.with_etcd:
         backend, endpoint, job_id = "etcd-v3", f"http://{LOOPBACK}:{free_port()}", job_id or uuid.uuid4().hex[:8]
-        _announce_etcd(flags, words, endpoint, job_id)
+        _announce_etcd(flags, words, endpoint, job_id, secret := new_secret())
     elif flags.standalone or (nodes.max == 1 and backend in ("static", "c10d")):
         return as_whole_job(setting, job_id if job_id and not flags.standalone else str(uuid.uuid4()))
     elif not job_id and (backend == "etcd-v3" or os.environ.get(SHARED_FOLDER)):
@@ -112,16 +115,23 @@ def _place(flags: argparse.Namespace, words: Sequence[str], setting: Setting, no
     }
     operator = OperatorEnvironment.read(variables, socket.gethostname())
     assert operator is not None, "it has PET_NNODES"
-    placement = as_one_node(setting, replace(operator, rdzv_id=job_id or "none"), job_id or "none")
+    placement = as_one_node(setting, replace(operator, rdzv_id=job_id or "none"), job_id or "none", _command(flags))
     # A scheduler that gives a count starts that many nodes, and needs each of them to exit with 0.
     is_counted = bool(rank) and ":" not in flags.nnodes and not os.environ.get(SHARED_FOLDER)
     join = replace(placement.spec.join, awaits_every_number=is_counted and nodes.max > 1)
     if flags.with_etcd:
-        join = replace(join, expected_nodes=nodes.min)
+        join = replace(join, expected_nodes=nodes.min, secret=secret)
     return replace(placement, spec=replace(placement.spec, join=join, starts_etcd=flags.with_etcd))
 
 
-def _announce_etcd(flags: argparse.Namespace, words: Sequence[str], endpoint: str, job_id: str) -> None:
+def _command(flags: argparse.Namespace) -> list[str]:
+    """Every project has a train.py, and each node may keep it in another folder."""
+    script = Path(flags.script)
+    source = script.read_bytes() if script.is_file() and os.access(script, os.R_OK) else b""
+    return [script.name, hashlib.sha256(source).hexdigest(), flags.checkpoint_path or "", *flags.arguments]
+
+
+def _announce_etcd(flags: argparse.Namespace, words: Sequence[str], endpoint: str, job_id: str, secret: str) -> None:
     if flags.rdzv_endpoint:
         raise ValueError("--with-etcd picks its own address: leave --rdzv-endpoint out.")
     if not find_etcd():
@@ -129,4 +139,5 @@ def _announce_etcd(flags: argparse.Namespace, words: Sequence[str], endpoint: st
     count = len(words) - len(flags.arguments) - 1
     own = [word for word in words[:count] if word.replace("_", "-") not in ("--with-etcd", "--standalone")]
     meeting = ["--rdzv-backend=etcd-v3", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={job_id}"]
-    logger.info("to add a node, run: %s", shlex.join(["flyte-elastic", "run", *own, *meeting, *words[count:]]))
+    command = ["env", f"{SECRET}={secret}", "flyte-elastic", "run", *own, *meeting, *words[count:]]
+    logger.info("to add a node, run: %s", shlex.join(command))

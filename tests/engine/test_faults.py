@@ -175,7 +175,8 @@ def test_a_job_that_never_finds_a_host_says_so(new_job):
 
 
 def test_a_pod_that_is_cut_off_writes_nothing(new_job):
-    script, job = new_job("1:2", rdzv={"join_timeout": 15, "last_call_timeout": 0.5})
+    secret = {"FLYTE_ELASTIC_SECRET": "which needs no shared folder"}
+    script, job = new_job("1:2", rdzv={"join_timeout": 15, "last_call_timeout": 0.5}, env=secret)
     job.start(0)
     assert script.next_round().pods == [0]  # After the last call.
     # A folder is reached with no link, so this pod gets one of its own. It must not take the job over there.

@@ -27,6 +27,7 @@ from ..protocol.texts import MAX_MESSAGE, shorten
 from ..rendezvous.backends import open_membership
 from ..rendezvous.clock import Alarm, now
 from ..rendezvous.stores import RoundStore, cut_off_strangers
+from ..secret import STORE_KEY
 from ..spec import NodeSetupError, Outcome, Sink, Spec
 from ..worker import transport
 from ..worker.failures import SetupError, describe_exception
@@ -260,9 +261,8 @@ class Agent(contextlib.AsyncExitStack):
         self._checkpoints.begin_round(view.serial, node_rank, nodes)
         if self._group:
             self._group.close()
-        specs = worker_specs(
-            self._spec, view, node_rank, self.work.result(), {ADDRESS_VARIABLE: self._checkpoints.address}
-        )
+        keys = {ADDRESS_VARIABLE: self._checkpoints.address, STORE_KEY: self._membership.cipher.derive("workers")}
+        specs = worker_specs(self._spec, view, node_rank, self.work.result(), keys)
         group = Group(self._preloader, self._spec.hang_timeout, self._inbox.put_nowait, self._journal.training)
         group.start(specs, has_epilogue=len(view.members) > 1 and transport.has_epilogue(self.work.result()))
         self._group = group

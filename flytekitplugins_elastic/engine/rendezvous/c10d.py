@@ -14,11 +14,12 @@ from msgspec.structs import replace
 
 from ...config import Endpoint
 from ...log import logger
-from ...sockets import EVERY_ADDRESS, LOOPBACK, address_facing, is_loopback, is_this_machine, listen
-from ...threads import in_thread, is_set_within, start_task
+from ...sockets import EVERY_ADDRESS, LOOPBACK, address_facing, bind_host_for, is_loopback, is_this_machine, listen
+from ...threads import in_thread, is_set_within, start_task, within
 from ..protocol.election import Contact
 from ..protocol.leader_io import Confirm, Resign
-from ..protocol.messages import Node, NodeStatus, Stage, View
+from ..protocol.messages import Node, NodeStatus, Outage, Stage, View
+from ..secret import SecretFile
 from ..spec import JoinSpec
 from . import native_log
 from .c10d_store import Link, StoreHost, connect, resolve
@@ -36,12 +37,12 @@ class C10dMembership(Membership):
         self._endpoint = Endpoint.parse_all(spec.endpoint, DEFAULT_PORT, "PET_RDZV_ENDPOINT")[0]
         if self._endpoint.host == "localhost":
             self._endpoint = Endpoint(LOOPBACK, self._endpoint.port)
-        self.bind_host = self._endpoint.host if is_loopback(self._endpoint.host) else EVERY_ADDRESS
+        self.bind_host = bind_host_for(spec.local_addr or self._endpoint.host)
         self._heartbeats = HeartbeatServer(self.node.id, self.bind_host, self.timeouts)
         self.node = replace(self.node, heartbeat_port=self._heartbeats.port)
         self._hosting: StoreHost | None = None
         self._standby: socket.socket | None = None
-        self._link = Link(spec.job_id, self._on_view)
+        self._link = Link(self._on_view)
         self._host: Node | None = None
         """The last one that this node was connected to."""
         native_log.hide_warnings(self)
@@ -77,6 +78,21 @@ class C10dMembership(Membership):
     @abstractmethod
     def _on_doubt(self, doubt: Confirm | Resign) -> None: ...
 
+    async def _learn_secret(self) -> None:
+        """Where any node may host, the ledger needs an exclusive write anyway. Otherwise only the host writes."""
+        file, pause = self.spec.secret, 0.02
+        while self.secret is None:
+            assert isinstance(file, SecretFile)
+            may_make = self.spec.fails_over or self.spec.hosts_store
+            get = partial(file.read_or_make, exclusive=self.spec.fails_over) if may_make else file.read
+            try:
+                self.secret, why = await within(self.timeouts.read, in_thread("secret", get)), file.explain()
+            except Exception as error:
+                why = file.explain(error)
+            if self.secret is None:
+                self._listener(Outage(why))
+                await asyncio.sleep(pause := min(2 * pause, 0.5))
+
     def _leading(self) -> Leadership | None:
         return self._hosting.leadership if self._hosting else None
 
@@ -89,13 +105,13 @@ class C10dMembership(Membership):
         self._operations += 1
         self._deliver(view)
 
-    async def _listen_at_the_endpoint(self) -> socket.socket | None:
+    async def _listen_at_the_endpoint(self, bind_host: str) -> socket.socket | None:
         """None if that is not for this node to do."""
         due = self.spec.hosts_store
         if due is False or (due is None and not await in_thread("resolve", is_this_machine, self._endpoint.host)):
             return None
         try:
-            return listen(self.bind_host, self._endpoint.port)
+            return listen(bind_host, self._endpoint.port)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return None  # Another node on this machine was first. Connecting will tell.
@@ -106,17 +122,17 @@ class C10dMembership(Membership):
         self.node = replace(self.node, store_port=self._standby.getsockname()[1])
 
     def _start_hosting(self, listener: socket.socket, mandate: Mandate, voters: Collection[str] = ()) -> None:
-        self._hosting = StoreHost(self.spec, self.node.id, listener, mandate, self._on_doubt, voters)
+        self._hosting = StoreHost(self.spec, self.cipher, self.node.id, listener, mandate, self._on_doubt, voters)
 
     async def _stop_hosting(self, with_the_others: bool = False) -> None:
         if hosting := self._hosting:
             self._hosting = None
             await asyncio.shield(hosting.close(with_the_others))
 
-    async def _use(self, store: Endpoint, on_contact: Callable[[Contact], None] = lambda _: None) -> str:
+    async def _use(self, store: Endpoint, on_contact: Callable[[Contact], None] = lambda _: None) -> Outage:
         """Stays connected for as long as it can, and gives the reason for the end."""
         self._link.end()
-        link = self._link = Link(self.spec.job_id, self._on_view)
+        link = self._link = Link(self._on_view)
         talking = start_task("c10d link", self._talk(link, store, on_contact))
         try:
             if not await is_set_within(link.opened, self.timeouts.read):
@@ -129,7 +145,9 @@ class C10dMembership(Membership):
                     on_contact(Contact.UNHEARD)
         finally:
             talking.cancel()
-        return f"cannot reach the store at {store}: {link.trouble}"
+        if link.is_locked_out:
+            return self._locked_out(store)
+        return Outage(f"cannot reach the store at {store}: {link.trouble}")
 
     async def _talk(self, link: Link, store: Endpoint, on_contact: Callable[[Contact], None]) -> None:
         try:
@@ -144,20 +162,27 @@ class C10dMembership(Membership):
         if greeting.job_id != self.spec.job_id:
             on_contact(Contact.GONE)
             return link.end("it belongs to another job or attempt")
-        link.start(*clients)
-        self._host, self._operations = greeting.node, self._operations + 2
+        if (host := greeting.host(self.cipher)) is None:
+            # A newcomer must not take a job over, or start a second one, just because it is not let in.
+            on_contact(Contact.GONE if self._newest_view else Contact.HEARD)
+            link.is_locked_out = True
+            return link.end()
+        link.start(self.cipher, host, *clients)
+        self._host, self._operations = host, self._operations + 2
         self._send()
-        if greeting.node.id != self.node.id:
+        if host.id != self.node.id:
             heard, unheard = (partial(on_contact, contact) for contact in (Contact.HEARD, Contact.UNHEARD))
-            has_died = await await_loss(greeting.node, self.timeouts, on_alive=heard, on_quiet=unheard)
+            has_died = await await_loss(host, self.timeouts, on_alive=heard, on_quiet=unheard)
             await is_set_within(link.ended, 0.01)  # A host that has left may have sent a last view.
-            link.end(f"{greeting.node.name} is gone")
+            link.end(f"{host.name} is gone")
             if not self._job_is_over:
                 plan = "another node takes it over" if self.spec.fails_over else "the job waits for it to return"
-                logger.warning("%s hosted the job's store and is gone: %s", greeting.node.name, plan)
+                logger.warning("%s hosted the job's store and is gone: %s", host.name, plan)
             on_contact(Contact.GONE if has_died else Contact.UNHEARD)
 
     def _own_address(self, facing: Endpoint, name: str) -> str:
         """Many machines resolve their own name to loopback. Then that name is what others can use."""
+        if self.bind_host != EVERY_ADDRESS:
+            return self.bind_host
         own = self.spec.local_addr or address_facing(facing.host, facing.port)
         return name if is_loopback(own) and not self.spec.local_addr else own

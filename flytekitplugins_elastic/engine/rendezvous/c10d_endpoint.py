@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 
 from ...config import Endpoint
+from ...sockets import EVERY_ADDRESS, bind_host_for
 from ...threads import in_thread, start_task
 from ..protocol.leader import inheritance
 from ..protocol.leader_io import Confirm, Resign
@@ -27,6 +28,7 @@ class EndpointMembership(C10dMembership):
     async def _run(self) -> None:
         if self.spec.fails_over:
             self._stand_by()
+        await self._learn_secret()
         pause = 0.02
         while True:
             try:
@@ -34,7 +36,7 @@ class EndpointMembership(C10dMembership):
             except OSError as error:
                 self._listener(Outage(f"cannot host the store at {self._endpoint}: {error.strerror}"))
             else:
-                self._listener(Outage(await self._use(self._endpoint)))
+                self._listener(await self._use(self._endpoint))
                 if self.spec.fails_over and self._host and not await self._host_if_due():
                     await self._use_stand_ins(self._host)
             await asyncio.sleep(pause)
@@ -74,7 +76,8 @@ class EndpointMembership(C10dMembership):
         return Mandate(inheritance(self._newest_view, term=0), self._host, arbiter="majority")
 
     async def _host_if_due(self) -> bool:
-        if not self._hosting and (listener := await self._listen_at_the_endpoint()):
+        bind_host = bind_host_for(self._endpoint.host) if self.bind_host != EVERY_ADDRESS else EVERY_ADDRESS
+        if not self._hosting and (listener := await self._listen_at_the_endpoint(bind_host)):
             self._start_hosting(listener, self._mandate())
         return self._hosting is not None
 
@@ -105,7 +108,7 @@ class EndpointMembership(C10dMembership):
             # Only the stand-in ends its own term, so that the job is never in two places.
             view = self._newest_view
             if using.done() or (view and view is not before and (view.phase.is_ending or not self._hosting)):
-                self._listener(Outage(f"cannot reach the store at {self._endpoint}, and {await using}"))
+                self._listener(Outage(f"cannot reach the store at {self._endpoint}, and {(await using).why}"))
         finally:
             using.cancel()
         self._is_standing_in = False
@@ -116,6 +119,6 @@ class EndpointMembership(C10dMembership):
             with contextlib.suppress(*CONNECTION_ERRORS):
                 address = await in_thread("c10d-connect", resolve, self._endpoint, self.timeouts.heartbeat)
                 greeting, *_ = await in_thread("c10d-connect", connect, address, self.timeouts.read)
-                if greeting.job_id == self.spec.job_id:
+                if greeting.host(self.cipher):
                     return
             await asyncio.sleep(ENDPOINT_POLL)

@@ -39,8 +39,9 @@ class LedgerMembership(C10dMembership):
         return newest is None or (view is not None and newest.term == view.term)
 
     async def _run(self) -> None:
+        await self._learn_secret()
         with contextlib.suppress(OSError):  # Any port will do, since the ledger names it.
-            self._standby = await self._listen_at_the_endpoint()
+            self._standby = await self._listen_at_the_endpoint(self.bind_host)
         self._is_preferred = self._standby is not None
         self._stand_by(self._standby)
         alarm = Alarm(lambda: self._events.put_nowait(Tick()))
@@ -50,7 +51,7 @@ class LedgerMembership(C10dMembership):
                 self._state, actions = election.step(self._candidate(), self._state, event, now())
                 alarm.set(self._state.wake_at)
                 if isinstance(event, ReadFailed) and self._state.role is None:
-                    self._complain(f"cannot host the store at {self._endpoint}")
+                    self._complain(Outage(f"cannot host the store at {self._endpoint}"))
                 for action in actions:
                     await self._perform(action)
                 event = await self._events.get()
@@ -104,11 +105,11 @@ class LedgerMembership(C10dMembership):
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.5)
 
-    def _complain(self, why: str) -> None:
-        state = self._state
+    def _complain(self, outage: Outage) -> None:
+        state, why = self._state, outage.why
         if state.trouble:
             why = f"{why}; cannot use {self._ledger.folder} to find or choose a host: {state.trouble}"
-        self._listener(Outage(why, job_goes_on=state.is_outvoted))
+        self._listener(Outage(why, outage.hopeless, job_goes_on=state.is_outvoted))
 
     async def _read(self, request: Read) -> None:
         try:

@@ -3,6 +3,8 @@
 Reports go into one queue, and each node has a queue of its own for views, so nobody polls. A
 `TCPStore` client never reconnects, and its calls to a frozen server ignore their time-out. Each
 connection therefore lives on threads of its own, which are left behind when it breaks.
+
+Anyone can read and write the store, so all but the job's id is sealed, and what does not open is passed over.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import contextlib
 import queue
 import socket
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -22,6 +24,7 @@ from torch.distributed import TCPStore
 
 from ...config import Endpoint
 from ...threads import is_set_within, loop_caller, start_thread
+from ..cipher import Cipher, ForeignMessageError
 from ..protocol.leader_io import Confirm, Publish, Reconnected, Resign
 from ..protocol.messages import Message, Node, Report, Stage, View
 from ..spec import JoinSpec
@@ -29,13 +32,20 @@ from .leadership import Leadership, Mandate
 from .stores import serve_store
 
 _HOST_KEY = "flyte-elastic/host"
-_GOODBYE = b"goodbye"
+_GOODBYE = b""
 _FOREVER = timedelta(days=20)  # About the longest that fits the store's milliseconds. Waits are repeated.
 
 
 class Greeting(Message, frozen=True):
     job_id: str
-    node: Node
+    sealed_host: bytes
+
+    def host(self, cipher: Cipher) -> Node | None:
+        """None if it has another key."""
+        try:
+            return msgspec.json.decode(cipher.open(_HOST_KEY, self.sealed_host), type=Node)
+        except ForeignMessageError:
+            return None
 
 
 class _Letter(Message, frozen=True):
@@ -49,6 +59,7 @@ class StoreHost:
     def __init__(
         self,
         spec: JoinSpec,
+        cipher: Cipher,
         node_id: str,
         listener: socket.socket,
         mandate: Mandate,
@@ -57,9 +68,9 @@ class StoreHost:
     ) -> None:
         """It leads only once most of `voters` have reported to it."""
         self.operations, self.port = 0, int(listener.getsockname()[1])
-        self._spec, self._on_doubt, self._voters = spec, on_doubt, set(voters)
+        self._spec, self._cipher, self._on_doubt, self._voters = spec, cipher, on_doubt, set(voters)
         self._server: Any = serve_store(listener)
-        self._inbox = f"{spec.job_id}/reports"
+        self._inbox = _inbox_of(cipher, node_id)
         self._mailboxes: dict[str, str] = {}
         self._early_reports: dict[str, Report] = {}
         self._start_leading = partial(Leadership, spec, node_id, self._perform, mandate, self._early_reports.values())
@@ -68,22 +79,23 @@ class StoreHost:
         start_thread("c10d-reports", self._read, _client(Endpoint(self._server.host, self.port), 60))
 
     def announce(self, node: Node) -> None:
-        self._server.set(_HOST_KEY, msgspec.json.encode(Greeting(self._spec.job_id, node)))
+        greeting = Greeting(self._spec.job_id, self._cipher.seal(_HOST_KEY, msgspec.json.encode(node)))
+        self._server.set(_HOST_KEY, msgspec.json.encode(greeting))
 
     async def close(self, with_the_others: bool = False) -> None:
         if with_the_others and self.leadership:
             await self.leadership.outlast_the_others()
-        self._server.queue_push(self._inbox, _GOODBYE)
+        self._push(self._inbox, _GOODBYE)
         await is_set_within(self._has_read_all, self._spec.timeouts.close)
         if self.leadership:
             self.leadership.close()
         for mailbox in self._mailboxes.values():  # Or torch would print a trace on each node.
-            self._server.queue_push(mailbox, _GOODBYE)
+            self._push(mailbox, _GOODBYE)
         self._server.num_keys()  # A round trip, after which the last view has been passed on.
         self._server = None
 
     def _read(self, store: Any) -> None:
-        while (data := _pop(store, self._inbox)) != _GOODBYE:
+        for data in _messages(store, self._inbox, self._cipher):
             with contextlib.suppress(msgspec.DecodeError):
                 self._on_loop(self._hear, msgspec.json.decode(data, type=_Letter))
         self._on_loop(self._has_read_all.set)
@@ -93,7 +105,7 @@ class StoreHost:
         node_id = letter.report.node.id
         old, self._mailboxes[node_id] = self._mailboxes.get(node_id), letter.reply_to
         if has_reconnected := old not in (None, letter.reply_to):
-            self._server.queue_push(old, _GOODBYE)
+            self._push(old, _GOODBYE)
         if self.leadership:
             if has_reconnected:
                 self.leadership.tell(Reconnected(node_id))
@@ -109,29 +121,35 @@ class StoreHost:
         data = msgspec.json.encode(action.view)
         for node_id in action.audience:
             self.operations += 1
-            self._server.queue_push(self._mailboxes[node_id], data)
+            self._push(self._mailboxes[node_id], data)
+
+    def _push(self, queue: str, data: bytes) -> None:
+        self._server.queue_push(queue, self._cipher.seal(queue, data))
 
 
 class Link:
     """One connection to the store."""
 
-    def __init__(self, job_id: str, on_view: Callable[[View], None]) -> None:
-        self._job_id, self._on_view, self._on_loop = job_id, on_view, loop_caller()
-        self._mailbox = f"{job_id}/views/{uuid.uuid4().hex}"
-        self._outbox: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
-        self.is_connected = False
+    def __init__(self, on_view: Callable[[View], None]) -> None:
+        self._on_view, self._on_loop = on_view, loop_caller()
+        self._mailbox = f"views/{uuid.uuid4().hex}"
+        self._outbox: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()
+        self.is_connected = self.is_locked_out = False
         self.opened = asyncio.Event()
         """Set by the first view, which the leader sends once this node's heartbeat server has answered."""
         self.ended = asyncio.Event()
         self.trouble = ""
 
-    def start(self, writing: Any, reading: Any) -> None:
-        self.is_connected = True
+    def start(self, cipher: Cipher, host: Node, writing: Any, reading: Any) -> None:
+        self._cipher, self._inbox, self.is_connected = cipher, _inbox_of(cipher, host.id), True
         start_thread("c10d-write", self._write, writing)
         start_thread("c10d-views", self._read, reading)
 
     def send(self, report: Report) -> None:
-        self._outbox.put(report)
+        self._push(self._inbox, msgspec.json.encode(_Letter(report, self._mailbox)))
+        if report.status.stage is Stage.LEFT:
+            self._push(self._mailbox, _GOODBYE)
+            self._outbox.put(None)
 
     def end(self, trouble: str = "") -> None:
         if not self.ended.is_set():
@@ -139,6 +157,10 @@ class Link:
             self._outbox.put(None)
             self.opened.set()
             self.ended.set()
+
+    def _push(self, queue: str, data: bytes) -> None:
+        """Sealed on the loop, so that what an earlier link has yet to send counts as older."""
+        self._outbox.put((queue, self._cipher.seal(queue, data)))
 
     def _take(self, view: View) -> None:
         if not self.ended.is_set():
@@ -149,17 +171,16 @@ class Link:
 
     def _write(self, store: Any) -> None:
         try:
-            while report := self._outbox.get():
-                store.queue_push(f"{self._job_id}/reports", msgspec.json.encode(_Letter(report, self._mailbox)))
-                if report.status.stage is Stage.LEFT:
-                    store.queue_push(self._mailbox, _GOODBYE)
-                    return
+            while item := self._outbox.get():
+                store.queue_push(*item)
         except RuntimeError:
             self._on_loop(self.end, "the connection broke")
 
     def _read(self, store: Any) -> None:
         with contextlib.suppress(RuntimeError, msgspec.DecodeError):
-            while (data := _pop(store, self._mailbox)) != _GOODBYE and not self.ended.is_set():
+            for data in _messages(store, self._mailbox, self._cipher):
+                if self.ended.is_set():
+                    break
                 self._on_loop(self._take, msgspec.json.decode(data, type=View))
         self._on_loop(self.end, "the connection broke")
 
@@ -183,10 +204,21 @@ def _client(address: Endpoint, connect_timeout: float) -> Any:
     return store
 
 
-def _pop(store: Any, queue: str) -> bytes:
+def _inbox_of(cipher: Cipher, host_id: str) -> str:
+    """Each host has its own, so that no report to an earlier host opens there."""
+    return f"reports/{cipher.derive(f'reports to {host_id}')}"
+
+
+def _messages(store: Any, queue: str, cipher: Cipher) -> Iterator[bytes]:
     while True:
         try:
-            return bytes(store.queue_pop(queue))
+            data = cipher.open_newest(queue, bytes(store.queue_pop(queue)))
+        except ForeignMessageError:
+            continue
         except RuntimeError as error:
-            if "wait timeout" not in str(error):
-                raise
+            if "wait timeout" in str(error):
+                continue
+            raise
+        if data == _GOODBYE:
+            return
+        yield data

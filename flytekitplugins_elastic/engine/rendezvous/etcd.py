@@ -2,9 +2,11 @@
 
     PREFIX/JOB/job/leader   the leading node, under its lease
     PREFIX/JOB/job/view     under a longer lease of the leader's, which outlasts an election
-    PREFIX/JOB/nodes/ID     each node's report, under its lease. Only the leader watches these.
+    PREFIX/JOB/nodes/NAME   each node's report, under its lease. Only the leader watches these.
+    PREFIX/JOB/secret       empty, and held by the node that writes the job's secret to the shared folder
 
 Every key has a lease, so none outlives the job. One thread makes all the requests, and tells the loop what it sees.
+etcd may have no login, so every value is sealed, and one that does not open is passed over.
 """
 
 from __future__ import annotations
@@ -18,17 +20,20 @@ import random
 import threading
 import time
 from dataclasses import dataclass
+from functools import cached_property
 
 import msgspec
 from msgspec.structs import replace
 
 from ...config import Endpoint
 from ...log import logger
-from ...sockets import EVERY_ADDRESS, address_facing, is_loopback
+from ...sockets import EVERY_ADDRESS, address_facing, bind_host_for, is_loopback
 from ...threads import is_set_within, start_task, start_thread
+from ..cipher import ForeignMessageError
 from ..protocol.leader_io import Confirm, LeaderEvent, Publish, Resign
 from ..protocol.messages import Node, Outage, Phase, Report, View
 from ..protocol.roll_call import Suspected
+from ..secret import SecretFile
 from ..spec import JoinSpec
 from .etcd_client import Change, Connection, EtcdError
 from .heartbeats import HeartbeatServer, await_loss
@@ -37,6 +42,7 @@ from .membership import Listener, Membership
 
 DEFAULT_PORT = 2379
 VIEW_LEASE_FACTOR = 3
+_UNREADABLE = (ForeignMessageError, msgspec.DecodeError)
 
 
 @dataclass
@@ -55,10 +61,9 @@ class EtcdMembership(Membership):
         super().__init__(spec, listener)
         self._endpoints = Endpoint.parse_all(spec.endpoint, DEFAULT_PORT)
         random.Random().shuffle(self._endpoints)  # Spreads the nodes over etcd's members.
-        on_loopback = (
-            is_loopback(spec.local_addr) if spec.local_addr else all(is_loopback(e.host) for e in self._endpoints)
-        )
-        if not on_loopback:
+        if spec.local_addr:
+            self.bind_host = bind_host_for(spec.local_addr)
+        elif not all(is_loopback(each.host) for each in self._endpoints):
             self.bind_host = EVERY_ADDRESS
         self._prefix = f"{spec.etcd_prefix.rstrip('/')}/{spec.job_id}/"
         self._leader_key, self._view_key = f"{self._prefix}job/leader", f"{self._prefix}job/view"
@@ -76,6 +81,9 @@ class EtcdMembership(Membership):
         self._view: View | None = None
         self._term: _Term | None = None
         self._leader_entry: bytes | None = None
+        self._is_locked_out = False
+        self._node_ids: dict[str, str] = {}
+        """By the key of each one's report, which does not show it: an id is all that a heartbeat server asks for."""
         self._abstains_until = 0.0
         start_thread("etcd", self._stay_connected)
 
@@ -86,7 +94,7 @@ class EtcdMembership(Membership):
             await self._leadership.outlast_the_others()
         self._leaving.set()
         self._stop_leading()
-        self._watch_leader(None)
+        self._watch_leader(None, None)
         self._heartbeats.close()  # First, since it is asked when the keys go.
         self._inbox.put(None)
         await is_set_within(self._has_left, self.timeouts.close)
@@ -120,7 +128,7 @@ class EtcdMembership(Membership):
             self._leadership.close()
             self._leadership = None
 
-    def _watch_leader(self, entry: bytes | None) -> None:
+    def _watch_leader(self, entry: bytes | None, leader: Node | None) -> None:
         async def watch(leader: Node) -> None:
             # A silent leader is left to its lease: this node may be the one that is cut off.
             if await await_loss(leader, self.timeouts):
@@ -129,15 +137,14 @@ class EtcdMembership(Membership):
 
         if self._leader_watch:
             self._leader_watch.cancel()
-        if entry and entry != self._own_entry and not self._leaving.is_set():
-            with contextlib.suppress(msgspec.DecodeError):
-                self._leader_watch = start_task("leader watch", watch(msgspec.json.decode(entry, type=Node)))
-
-    @property
-    def _own_entry(self) -> bytes:
-        return msgspec.json.encode(self.node)
+        if leader and leader.id != self.node.id and not self._leaving.is_set():
+            self._leader_watch = start_task("leader watch", watch(leader))
 
     # On the thread.
+
+    @cached_property
+    def _own_entry(self) -> bytes:
+        return self.cipher.seal(self._leader_key, msgspec.json.encode(self.node))
 
     @property
     def _is_closed(self) -> bool:
@@ -166,6 +173,10 @@ class EtcdMembership(Membership):
 
     def _serve(self, etcd: Connection, endpoint: Endpoint) -> None:
         """Returns to leave, or to start afresh as a follower."""
+        if isinstance(self.spec.secret, SecretFile) and self.secret is None:
+            self._learn_secret(etcd, self.spec.secret)
+            if self.secret is None:
+                return
         inbox = self._inbox = queue.SimpleQueue()
         self._renew_leases(etcd)
         self._learn_address(endpoint)
@@ -192,6 +203,9 @@ class EtcdMembership(Membership):
                 self._step_down()
                 if following_nodes:
                     return
+            if self._is_locked_out:
+                self._on_loop(self._listener, self._locked_out(f"{endpoint}{self._prefix}"))
+                self._abstains_until = time.monotonic() + self.timeouts.silence  # Or it could lock that job out.
             self._post_newest(etcd)
             self._campaign(etcd)
             self._operations, etcd.requests = self._operations + etcd.requests, 0
@@ -202,6 +216,32 @@ class EtcdMembership(Membership):
         if self._is_closed and self._view_lease:
             etcd.revoke(self._view_lease)
         etcd.revoke(self._lease)
+
+    def _learn_secret(self, etcd: Connection, file: SecretFile) -> None:
+        """Returns without it only to leave."""
+        # The blob store may never answer, and the node's rules put a deadline on an outage.
+        self._on_loop(self._listener, Outage(f"this node is reading the job's secret from {file.path}"))
+        pause = 0.02
+        while True:
+            try:
+                self.secret, why = file.read() or self._make_secret(etcd, file), file.explain()
+            except EtcdError:
+                raise
+            except Exception as error:
+                why = file.explain(error)
+            if self.secret:
+                return
+            self._on_loop(self._listener, Outage(why))
+            if self._leaving.wait(pause := min(2 * pause, 0.5)):
+                return
+
+    def _make_secret(self, etcd: Connection, file: SecretFile) -> str | None:
+        """etcd picks the writer, since this backend is also for blob stores that have no exclusive write."""
+        key, lease = f"{self._prefix}secret", etcd.grant(math.ceil(VIEW_LEASE_FACTOR * self.timeouts.silence))
+        try:
+            return file.read_or_make(exclusive=False) if etcd.put(key, b"", lease, only_if=Change(key, None)) else None
+        finally:
+            etcd.revoke(lease)
 
     def _learn_address(self, endpoint: Endpoint) -> None:
         if not self.node.heartbeat_port:
@@ -224,16 +264,31 @@ class EtcdMembership(Membership):
         if news is None:
             return
         self._operations += 1
-        with contextlib.suppress(msgspec.DecodeError):
-            if news.key == self._view_key and news.value:
-                self._view = msgspec.json.decode(news.value, type=View)
+        if news.key == self._leader_key:
+            leader = self._open_leader(news.value) if news.value else None
+            self._leader_entry, self._is_locked_out = news.value, bool(news.value and not leader)
+            self._on_loop(self._watch_leader, news.value, leader)
+        elif news.key == self._view_key and news.value:
+            with contextlib.suppress(*_UNREADABLE):
+                self._view = msgspec.json.decode(self.cipher.open_newest(news.key, news.value), type=View)
                 self._on_loop(self._deliver, self._view)
-            elif news.key == self._leader_key:
-                self._leader_entry = news.value
-                self._on_loop(self._watch_leader, news.value)
-            elif self._term and news.key.startswith(f"{self._prefix}nodes/"):
-                report = news.value and msgspec.json.decode(news.value, type=Report)
-                self._on_loop(self._tell_leader, report or Suspected(news.key.rpartition("/")[2]))
+        elif self._term and news.key.startswith(f"{self._prefix}nodes/"):
+            if not news.value and news.key in self._node_ids:
+                self._on_loop(self._tell_leader, Suspected(self._node_ids[news.key]))
+            elif news.value and (report := self._open_report(news.key, news.value)):
+                self._on_loop(self._tell_leader, report)
+
+    def _open_leader(self, entry: bytes) -> Node | None:
+        with contextlib.suppress(*_UNREADABLE):
+            return msgspec.json.decode(self.cipher.open(self._leader_key, entry), type=Node)
+        return None
+
+    def _open_report(self, key: str, entry: bytes) -> Report | None:
+        with contextlib.suppress(*_UNREADABLE):
+            report = msgspec.json.decode(self.cipher.open_newest(key, entry), type=Report)
+            self._node_ids[key] = report.node.id
+            return report
+        return None
 
     def _campaign(self, etcd: Connection) -> None:
         entry = self._leader_entry
@@ -245,14 +300,13 @@ class EtcdMembership(Membership):
     def _post_newest(self, etcd: Connection) -> None:
         if not self._is_posted:
             self._is_posted = True  # Before the report is read, so that a newer one is not missed.
-            etcd.put(f"{self._prefix}nodes/{self.node.id}", msgspec.json.encode(self._report()), self._lease)
+            key = f"{self._prefix}nodes/{self.cipher.derive(f'report of {self.node.id}')[:16]}"
+            etcd.put(key, self.cipher.seal(key, msgspec.json.encode(self._report())), self._lease)
 
     def _lead(self, entries: dict[str, bytes]) -> None:
         if self._term is None:
-            self._term, reports = _Term(), []
-            for entry in entries.values():
-                with contextlib.suppress(msgspec.DecodeError):
-                    reports.append(msgspec.json.decode(entry, type=Report))
+            self._term = _Term()
+            reports = [report for key, entry in entries.items() if (report := self._open_report(key, entry))]
             self._on_loop(self._start_leading, self._term, self._view, reports)
         else:
             for key, entry in entries.items():
@@ -266,6 +320,6 @@ class EtcdMembership(Membership):
     def _publish_newest(self, etcd: Connection) -> None:
         if (term := self._term) and (view := term.decided) and view != term.published:
             self._view_lease = self._view_lease or etcd.grant(math.ceil(VIEW_LEASE_FACTOR * self.timeouts.silence))
-            data = msgspec.json.encode(view)
+            data = self.cipher.seal(self._view_key, msgspec.json.encode(view))
             etcd.put(self._view_key, data, self._view_lease, only_if=Change(self._leader_key, self._own_entry))
             term.published = view

@@ -26,6 +26,7 @@ from ...threads import LoopThread, on_crash
 from ..protocol.messages import JobCounters, NodeStatus, Outage, Phase, Stage, View
 from ..protocol.node import KNOCK_INTERVAL
 from ..protocol.seat import Seat
+from ..secret import given_secret
 from ..spec import JoinSpec
 from .backends import open_membership
 from .stores import RoundStore
@@ -42,6 +43,7 @@ def handler_for_torchrun(parameters: RendezvousParameters) -> Rendezvous:
         backend=parameters.backend,
         endpoint=parameters.endpoint,
         local_addr=parameters.local_addr,
+        secret=given_secret(os.environ),
     )
     return Rendezvous(spec.configured(parameters.config, os.environ))
 

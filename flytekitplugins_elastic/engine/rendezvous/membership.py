@@ -7,7 +7,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
@@ -15,9 +15,11 @@ from ...config import LONGEST_WAIT
 from ...log import logger
 from ...sockets import LOOPBACK
 from ...threads import is_set_within, loop_caller
+from ..cipher import Cipher
 from ..protocol.leader_io import Confirm, Publish, Resign
 from ..protocol.messages import JobCounters, Node, NodeStatus, Outage, Phase, Report, Stage, View
 from ..protocol.texts import list_names
+from ..secret import SECRET
 from ..spec import JoinSpec
 from .leadership import Leadership, Mandate
 from .prober import Prober
@@ -36,11 +38,14 @@ class Membership(ABC):
     def __init__(self, spec: JoinSpec, listener: Listener, node_id: str | None = None) -> None:
         self.spec, self.timeouts = spec, spec.timeouts
         self.node = Node(node_id or uuid.uuid4().hex[:12], spec.name, spec.number, LOOPBACK, device=spec.device)
+        self.secret = spec.secret if isinstance(spec.secret, str) else None
+        """None until the backend has read it from its file, which is before the first view."""
         self._operations = 0
         self._listener, self._on_loop = listener, loop_caller()
         self._posted = NodeStatus(Stage.PREPARING), JobCounters()
         self._newest_view: View | None = None
         self._adrift_since: float | None = time.monotonic()
+        self._locked_out_since: float | None = None
         self._prober = Prober(self.node.id, self.timeouts, self._send)
         self._is_dropped = asyncio.Event()
         self.is_hurried = asyncio.Event()
@@ -50,6 +55,12 @@ class Membership(ABC):
         """The newest is delivered whenever the store can be reached."""
         self._posted = status, counters
         self._send()
+
+    @cached_property
+    def cipher(self) -> Cipher:
+        """A job with no secret has one too, whose key anyone can make. It still keeps different commands apart."""
+        assert self.secret is not None, "nothing is sealed or opened before the secret is known"
+        return Cipher(Cipher(self.secret).derive(f"{self.spec.job_id} {self.spec.command}"))
 
     @property
     def store_port(self) -> int | None:
@@ -105,6 +116,18 @@ class Membership(ABC):
     def _may_resign(self) -> bool:
         """Each new leader waits for `join_timeout` afresh, so in the end one has to stay and time out."""
         return self._adrift_since is None or time.monotonic() - self._adrift_since < self.timeouts.join
+
+    def _locked_out(self, store: object) -> Outage:
+        """The job there has this one's name and another key. It may be an earlier run that is about to end."""
+        since = self._locked_out_since = self._locked_out_since or time.monotonic()
+        why = f"has another secret. All nodes need the same {SECRET}, or else the same shared folder"
+        if self.spec.command:
+            why = (
+                "runs another command, or has another secret. Give another job a port of its own. If these are nodes "
+                f"of one job, give them one --rdzv-id or PET_RDZV_ID, and the same {SECRET} or shared folder, if any"
+            )
+        is_lasting = time.monotonic() - since > self.timeouts.silence + self.timeouts.close
+        return Outage(f"the job at {store} {why}", hopeless=is_lasting and self._newest_view is None)
 
     def _report(self) -> Report:
         return Report(self.node, *self._posted, self._prober.links)

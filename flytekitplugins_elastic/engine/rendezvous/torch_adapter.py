@@ -20,7 +20,7 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from ...config import Endpoint, NodeRange
-from ...sockets import EVERY_ADDRESS, LOOPBACK, free_port
+from ...sockets import EVERY_ADDRESS, bind_host_for, free_port
 from ...threads import in_thread, start_task, within
 from ..protocol.messages import NodeStatus, Outage, Phase, Probe, Stage, View
 from ..spec import JoinSpec
@@ -37,7 +37,7 @@ _NO_WORKER_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 class TorchAdapter(Membership):
     def __init__(self, spec: JoinSpec, listener: Listener) -> None:
         super().__init__(spec, listener)
-        self.bind_host = LOOPBACK if spec.local_addr == LOOPBACK else EVERY_ADDRESS
+        self.bind_host = bind_host_for(spec.local_addr) if spec.local_addr else EVERY_ADDRESS
         self._handler: RendezvousHandler | None = None
         self._group: EndpointMembership | None = None
         self._view = View()
@@ -78,9 +78,11 @@ class TorchAdapter(Membership):
         if self._group_is_over or self._job_is_over:
             return
         if isinstance(update, View):
-            self._view = update
+            self._view, self.secret = update, self._group.secret if self._group else self.secret
             self._group_is_over = update.phase is Phase.GATHERING and bool(update.round_id)
             self._deliver(msgspec.structs.replace(update, probe=Probe()))  # The group's own membership has answered it.
+        elif update.hopeless:
+            self._listener(update)
         elif self._view.round_id:
             self._group_is_over = True
             self._deliver(View())
@@ -139,4 +141,5 @@ class TorchAdapter(Membership):
             number=-1 if spec.takes_rank_zero else info.rank,
             endpoint=info.store.get(key).decode(),
             hosts_store=info.rank == 0,
+            secret=spec.secret if self.secret is None else self.secret,
         )

@@ -18,22 +18,44 @@ from typing import Any
 import xxhash
 
 from ...log import logger
+from ..cipher import Cipher, ForeignMessageError
+from ..secret import STORE_KEY
 
 _CHUNK = 4 << 20
 """The store refuses values over 8 MiB."""
 _DRAFT = ".flyte-elastic.part"
 
 
-def round_store(env: Mapping[str, str]) -> Any:
-    from torch.distributed import PrefixStore, TCPStore
+class SealedStore:
+    """Our keys in the workers' store. Anyone can read and write that, so each value is sealed for its key."""
 
-    # Rank 0 may work on for long after the other nodes. Their wait ends with the round.
-    store = TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), is_master=False)
-    store.set_timeout(timedelta(days=20))
-    return PrefixStore("flyte-elastic/directories", store)
+    def __init__(self, env: Mapping[str, str]) -> None:
+        from torch.distributed import PrefixStore, TCPStore
+
+        # Rank 0 may work on for long after the other nodes. Their wait ends with the round.
+        store = TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), is_master=False)
+        store.set_timeout(timedelta(days=20))
+        self._store = PrefixStore("flyte-elastic/directories", store)
+        self._cipher = Cipher(f"{env[STORE_KEY]} {env['MASTER_PORT']}")  # Each round has a port of its own.
+
+    def set(self, key: str, value: bytes) -> None:
+        self._store.set(key, self._cipher.seal(key, value))  # type: ignore[arg-type]
+
+    def get(self, key: str) -> bytes:
+        try:
+            return self._cipher.open(key, self._store.get(key))
+        except ForeignMessageError:
+            raise RuntimeError(
+                f"Something outside the job has written {key!r} in the workers' store: keep others from its ports."
+            ) from None
+
+    def take(self, key: str) -> bytes:
+        value = self.get(key)
+        self._store.delete_key(key)
+        return value
 
 
-def merge_directories(directories: Sequence[str], store: Any, record: str) -> None:
+def merge_directories(directories: Sequence[str], store: SealedStore, record: str) -> None:
     node, nodes = int(os.environ["GROUP_RANK"]), int(os.environ["GROUP_WORLD_SIZE"])
     if node:
         link = _Link(store, node, 0)
@@ -50,8 +72,10 @@ def merge_directories(directories: Sequence[str], store: Any, record: str) -> No
 
 def _offer(directory: Path, link: _Link) -> None:
     files = (Path(folder, name) for folder, _, names in os.walk(directory) for name in names if name != _DRAFT)
-    link.send_json({str(path.relative_to(directory)): _identity(path) for path in files if path.is_file()})
+    link.send_json(offered := {str(path.relative_to(directory)): _identity(path) for path in files if path.is_file()})
     wanted, to_compare = link.receive_json()
+    if others := {*wanted, *to_compare} - offered.keys():
+        raise ValueError(f"Another node asks for {min(others)!r}, which is not one of the files in {directory}.")
     link.send_json([_digest(directory / name) for name in to_compare])
     for name in wanted:
         link.send(_chunks(directory / name))
@@ -113,7 +137,7 @@ def _digest(path: Path) -> str:
 class _Link:
     """Messages between two nodes, by way of the store, which holds two chunks of each direction at most."""
 
-    def __init__(self, store: Any, own: int, other: int) -> None:
+    def __init__(self, store: SealedStore, own: int, other: int) -> None:
         self._store, self._last = store, ""
         self._outgoing = (f"{own}>{other}/{number}" for number in count())
         self._incoming = (f"{other}>{own}/{number}" for number in count())
@@ -122,14 +146,12 @@ class _Link:
         for chunk in chain(chunks, [b""]):
             self._store.set(key := next(self._outgoing), chunk)
             if self._last:
-                self._store.wait([f"{self._last}/taken"])
-                self._store.delete_key(f"{self._last}/taken")
+                self._store.take(f"{self._last}/taken")
             self._last = key
 
     def receive(self) -> Iterator[bytes]:
         while True:
-            chunk = self._store.get(key := next(self._incoming))
-            self._store.delete_key(key)
+            chunk = self._store.take(key := next(self._incoming))
             self._store.set(f"{key}/taken", b"")
             if not chunk:
                 return
