@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shlex
+import shutil
 import signal
 import sys
 import threading
@@ -204,6 +205,33 @@ def test_ctrl_c_reaches_a_script_as_under_torchrun(tmp_path):
         program.read_until("training")
         program.process.send_signal(signal.SIGINT)
         assert "saved" in program.finish(status=130)
+
+
+@pytest.mark.long
+def test_an_evicted_node_uploads_while_a_handler_runs_and_the_flag_bounds_the_handler(tmp_path):
+    source = """
+        import glob, signal, sys, time
+        from flytekitplugins_elastic import checkpoint
+
+        def save(*_):
+            checkpoint.save(99, step=99)
+            while not glob.glob("steps/**/step-*99-*", recursive=True):
+                time.sleep(0.1)
+            print("uploaded")
+            sys.exit()
+
+        checkpoint.save(1, step=1)
+        signal.signal(signal.SIGTERM, save)
+        print("training")
+        time.sleep(1000)
+    """
+    script = programs.write(tmp_path / "train.py", source, "")
+    for flag, expected in (("--checkpoint-path=steps", "uploaded"), ("--shutdown-timeout=1", "has had 1 s for its")):
+        with programs.Program("flyte-elastic", "run", flag, script) as program:
+            program.read_until("training")
+            program.process.terminate()
+            assert expected in program.finish(status=143)
+        shutil.rmtree(tmp_path / "steps", ignore_errors=True)
 
 
 def test_ctrl_c_while_the_command_loads_exits_with_130(tmp_path):

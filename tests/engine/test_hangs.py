@@ -90,7 +90,7 @@ def test_a_hang_costs_one_restart():
     assert training(sleep, max_restarts=2)() == 1
 
 
-def test_the_clock_starts_with_the_first_progress_and_saves_count():
+def test_the_clock_starts_with_the_first_progress_and_saves_count(capsys):
     @task(task_config=Elastic(hang_timeout=2))
     def slow() -> int:
         dist.init_process_group("gloo")
@@ -102,6 +102,7 @@ def test_the_clock_starts_with_the_first_progress_and_saves_count():
         return step
 
     assert slow() == 24
+    assert "hang_timeout does not apply to rank 0 yet" in capsys.readouterr().err
 
 
 def test_finished_collectives_are_an_unedited_scripts_progress(tmp_path):

@@ -15,7 +15,7 @@ from ...log import logger
 from ...progress import Cell, ProgressCounter
 from ...threads import start_task, together
 from ..output import OURS
-from ..protocol.blame import first_cause
+from ..protocol.blame import first_cause, name_ranks
 from ..protocol.leader import KILL_TIMEOUT
 from ..protocol.messages import Failure, Stack
 from ..protocol.node_io import NewRoundWanted, WorkersEnded
@@ -98,6 +98,7 @@ class Group:
         self._stopped_at: float | None = None
         self._asked_at: float | None = None
         self._oom_kills = 0
+        self._reminder: asyncio.TimerHandle | None = None
         self._told: WorkersEnded | None = None
         self._alarm = Alarm(self._review)
 
@@ -111,6 +112,8 @@ class Group:
 
         self._oom_kills = oom_kills()
         self._starting = start_task("workers", start())
+        if self._hang_timeout:
+            self._reminder = asyncio.get_running_loop().call_later(self._hang_timeout, self._name_untimed_ranks)
 
     @property
     def failure(self) -> Failure | None:
@@ -156,6 +159,13 @@ class Group:
         self._stopped_at = self._stopped_at or time.monotonic()
         if self._starting:
             self._starting.cancel()  # Or the preloader could take these ranks for the next round's.
+        if self._reminder:
+            self._reminder.cancel()
+
+    def _name_untimed_ranks(self) -> None:
+        running = (worker for worker in self._workers.values() if not (worker.finished or worker.returned_at))
+        if ranks := [worker.rank for worker in running if worker.rank != _EPILOGUE and not worker.progress.beats]:
+            logger.info("hang_timeout does not apply to %s yet: it starts with the first progress", name_ranks(ranks))
 
     def _on_event(self, process: Process, event: WorkerEvent) -> None:
         spec = process.spec
