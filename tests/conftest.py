@@ -3,6 +3,7 @@ import os
 import sys
 from pathlib import Path
 
+import forks
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -24,6 +25,15 @@ def pytest_runtest_makereport():
 def quick_programs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT / "tests/startup"), prepend=os.pathsep)
+        forks.install()
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cold_programs(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("cold"):
+            patch.setenv(forks.COLD, "1")
         yield
 
 

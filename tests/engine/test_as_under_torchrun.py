@@ -81,7 +81,9 @@ def as_task(path, **options):
     return ElasticScript("program", script=path, task_config=Elastic(nproc_per_node=2, **options))
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.cold] * ("variables" in name)) for name in PROGRAMS]
+)
 def test_a_program_prints_the_same(tmp_path, libraries, said, name, caplog):
     path = programs.write(tmp_path / "script.py", PROGRAMS[name], HEADER)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

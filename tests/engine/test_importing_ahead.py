@@ -176,6 +176,7 @@ def test_imports_that_do_not_load_a_library_do_not_hide_its_variables(rounds, ca
     assert f"sets OMP_NUM_THREADS before it imports {library}," in caplog.text
 
 
+@pytest.mark.cold
 def test_the_warm_process_leaves_flytekits_lazy_modules_unloaded(rounds):
     (first,) = rounds("end_round(0, loaded=[name for name in ('torch.nn', 'pandas.core') if name in sys.modules])")
     assert first[0]["loaded"] == ["torch.nn"]

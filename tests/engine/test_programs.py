@@ -64,7 +64,9 @@ ORDINARY = """
 
 
 @pytest.mark.parametrize(
-    "command", [["code/wf.py"], ["pyflyte", "run", "code/wf.py", "flow"]], ids=["python", "pyflyte"]
+    "command",
+    [["code/wf.py"], pytest.param(["pyflyte", "run", "code/wf.py", "flow"], marks=pytest.mark.cold)],
+    ids=["python", "pyflyte"],
 )
 def test_ordinary_code_runs_from_another_folder(tmp_path, command):
     write(tmp_path / "code/wf.py", ORDINARY)

@@ -316,6 +316,7 @@ def test_a_killed_warm_process_leaves_no_zombies_where_the_agent_inherits_orphan
     assert "zombies: 0" in output
 
 
+@pytest.mark.cold
 def test_a_task_that_is_never_called_starts_nothing(tmp_path):
     source = """
         import psutil, threading

@@ -76,6 +76,7 @@ def test_mkl_has_chosen_its_kernels_before_two_threads_can_race():
     assert error_of_tanh() < 1e-6
 
 
+@pytest.mark.cold
 def test_several_workers_get_one_thread_each(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
@@ -117,6 +118,7 @@ def test_workers_follow_the_callers_umask_and_limits():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@pytest.mark.cold
 def test_flytekit_has_nothing_left_to_import_at_a_workers_first_task(tmp_path, monkeypatch):
     lines = ["import sys, flytekit", "before = set(sys.modules)", "@flytekit.task", "def first(n: int): ..."]
     (tmp_path / "first_task.py").write_text("\n".join([*lines, "IMPORTED = sorted(set(sys.modules) - before)"]))

@@ -104,6 +104,7 @@ def test_a_subclass_is_still_elastic():
     assert task(world_size, task_config=Team())() == 2
 
 
+@pytest.mark.cold
 def test_it_serializes_without_torch(tmp_path):
     source = """
         from specs import serialize

@@ -1,17 +1,16 @@
 """A private network for pods. Its bridge is in a namespace of its own, so no packet can leave it."""
 
 import contextlib
-import ctypes
 import itertools
 import os
 import shutil
 import subprocess
 import uuid
 
+import container
 import pytest
 from servers import unused_port
 
-CLONE_NEWNET = 0x40000000
 _serial = itertools.count(2)
 
 
@@ -66,7 +65,7 @@ class Bridge:
             "link add br0 type bridge", f"addr add {self.address}/16 dev br0", "link set br0 up", "link set lo up"
         )
         with open(f"/run/netns/{self._hub}") as hub:
-            _enter(hub.fileno())
+            container.join_network(hub.fileno())
 
     def endpoint(self, name):
         return f"{name}:23456"
@@ -82,12 +81,8 @@ class Bridge:
         self._pods[name] = (link, address, namespace)
         (self._published.add if resolvable else self._published.discard)(name)
         self._write_hosts()
-        mounts = 'mount --bind "$2" /etc/hosts; mount --bind "$3" /etc/nsswitch.conf; mount --bind "$4" /dev/shm'
-        return [
-            *("ip", "netns", "exec", namespace, "unshare", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"),
-            *("sh", "-ec", f'echo "$1" >/proc/sys/kernel/hostname; {mounts}; shift 4; exec "$@"', "sh"),
-            *(name, str(self._folder / f"{name}.hosts"), str(self._folder / "nsswitch.conf"), str(shared_memory)),
-        ]
+        mounts = {"/etc/hosts": self._folder / f"{name}.hosts", "/etc/nsswitch.conf": self._folder / "nsswitch.conf"}
+        return container.words(namespace, name, mounts | {"/dev/shm": shared_memory})
 
     def detach(self, name):
         self._published.discard(name)
@@ -117,7 +112,7 @@ class Bridge:
                 _batch(namespace, f"neigh del {places[b][1]} dev eth0" if up else nowhere)
 
     def close(self):
-        _enter(self._home)
+        container.join_network(self._home)
         os.close(self._home)
         for namespace in self._namespaces:
             with contextlib.suppress(subprocess.CalledProcessError):
@@ -142,9 +137,3 @@ def _ip(*arguments, **options):
 
 def _batch(namespace, *commands):
     _ip("-n", namespace, "-batch", "-", input="\n".join(commands))
-
-
-def _enter(namespace_fd):
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.setns(namespace_fd, CLONE_NEWNET):
-        raise OSError(ctypes.get_errno(), "setns")

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import uuid
 
+import forks
 import psutil
 from servers import wait_for
 
@@ -28,9 +29,9 @@ class Program:
 
     def __init__(self, *command, env=None, cwd=None):
         self.mark = uuid.uuid4().hex
-        self.process = subprocess.Popen(
+        self.process = forks.Popen(
             [sys.executable, *command] if str(command[0]).endswith(".py") else command,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {}), "TEST_MARK": self.mark},
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {}), forks.MARK: self.mark},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -72,7 +73,7 @@ def marked_processes(mark):
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get("TEST_MARK") == mark and process.status() != psutil.STATUS_ZOMBIE:
+            if process.environ().get(forks.MARK) == mark and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process)
     return found
 

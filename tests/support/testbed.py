@@ -10,7 +10,9 @@ import time
 import uuid
 from dataclasses import dataclass
 
+import forks
 import psutil
+from container import split
 from flyteidl.core import errors_pb2, literals_pb2
 from flytekit.core.context_manager import FlyteContextManager
 from flytekit.core.type_engine import TypeEngine
@@ -55,15 +57,15 @@ class Pod:
         self.name, self.log, self.mark = name, log, uuid.uuid4().hex
         self.ended_at = None
         with open(log, "wb") as output:
-            self.process = subprocess.Popen(
+            self.process = forks.Popen(
                 command,
-                env=env | {"TEST_MARK": self.mark},
+                env=env | {forks.MARK: self.mark},
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
             )
-        self._isolated = command[0] == "ip"
+        self._isolated = bool(split(command)[0])
 
     def signal_all(self, number):
         for process in sorted(marked_processes(self.mark), key=lambda process: process.pid):
