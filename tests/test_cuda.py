@@ -1,5 +1,6 @@
 """The branches that only a GPU takes, as far as a CPU can follow them. docs/gpus.md lists them."""
 
+import ast
 import contextlib
 import gc
 import re
@@ -147,10 +148,11 @@ def test_a_gpus_generator_follows_its_rank_to_another_gpu(node, monkeypatch):
 
 
 def test_only_one_module_calls_cuda():
-    source = ROOT / "flytekitplugins_elastic"
-    assert [path.name for path in source.rglob("*.py") if re.search(r"torch\.cuda\.\w+\(", path.read_text())] == [
-        "cuda.py"
-    ]
+    def calls_cuda(path):
+        calls = (each for each in ast.walk(ast.parse(path.read_text())) if isinstance(each, ast.Call))
+        return any(re.search(r"torch\W*\.cuda\.\w+$", ast.unparse(call.func)) for call in calls)
+
+    assert [path.name for path in ROOT.glob("flytekitplugins_elastic/**/*.py") if calls_cuda(path)] == ["cuda.py"]
 
 
 def test_float32_moments_of_bfloat16_weights_are_not_rounded(standalone):
