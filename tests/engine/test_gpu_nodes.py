@@ -118,6 +118,19 @@ def test_only_memory_that_may_be_a_workers_is_waited_for(gpus, visible, user, is
     assert asyncio.run(ask()) is is_free
 
 
+def test_a_driver_that_is_too_old_to_list_processes_is_still_waited_for(gpus, monkeypatch):
+    def too_old(_):
+        raise pynvml.NVMLLibraryMismatchError  # It is no NVMLError.
+
+    async def ask():
+        await (memory := GpuMemory("0")).measure_baseline()
+        (gpus[0] / "unlisted").touch()
+        return await memory.is_free()
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", too_old)
+    assert asyncio.run(ask()) is False
+
+
 def test_nccls_watchdog_waits_for_seconds_and_a_users_own_trace_size_is_kept(monkeypatch):
     @task(task_config=Elastic())
     def recorded() -> list[int]:

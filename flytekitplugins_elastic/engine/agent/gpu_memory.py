@@ -105,7 +105,8 @@ def _visible_gpus(visible: str | None) -> dict[str, Any]:
 def _unexplained_bytes(handle: Any) -> int:
     """No worker is left when this is asked, so a process that is alive here is another tenant."""
     tenants = 0
-    with contextlib.suppress(pynvml.NVMLError):  # Some containers may not list them.
+    # Some containers may not list them, and an old driver lacks the call, which pynvml tells with no NVMLError.
+    with contextlib.suppress(Exception):
         processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
         tenants = sum(process.usedGpuMemory or 0 for process in processes if psutil.pid_exists(process.pid))
     return int(pynvml.nvmlDeviceGetMemoryInfo(handle).used) - tenants
