@@ -68,7 +68,7 @@ class JoinSpec:
     awaits_every_number: bool = False
     """After a success, the leader stays for nodes that have yet to come, since nothing else would tell them."""
     device: Device | None = None
-    secret: str | SecretFile = field(default="", repr=False)
+    secret: str | SecretFile = field(default="", repr=False, compare=False)
     """Empty where the nodes have no way to share one."""
     command: str = ""
     """A digest of what this node runs, for a job that was given no name. Nodes that differ in it do not meet."""
