@@ -19,15 +19,16 @@ __all__ = ["load", "load_per_rank", "persist", "reset", "save", "steps"]
 def save(state: Any, *, step: int, per_rank: Any = None) -> None:
     """Copies `state` into the node's memory. Peers and the blob store get it from there.
 
-    `state` must be the same on every rank, but for the shards of its DTensors. What differs between
-    ranks, such as random generators, goes in `per_rank`. Both are any nesting of tensors, NumPy
-    arrays, plain values, and objects that have `state_dict` and `load_state_dict`.
+    A node keeps the state once, so its large tensors must be the same on every rank, but for the shards of DTensors.
+    Small values that differ, such as a cursor, come back to each rank as its own, and only at the same world size.
+    `per_rank` may differ in any way, and a job of another size goes on without it. Both are any nesting of tensors,
+    NumPy arrays, plain values, and objects that have `state_dict` and `load_state_dict`.
     """
     _session().save(state, step, per_rank)
 
 
 def load(*, into: Any = None, source: Source | None = None, step: int | None = None) -> Any:
-    """The newest complete step's state, the same on every rank, or None if there is none.
+    """The newest complete step's state, or None if there is none. Every rank gets the same step.
 
     Tensors come back on the CPU. With `into`, its tensors and objects are restored in place instead,
     wherever they are, and `into` is returned. DTensors need that, and are resharded to fit.

@@ -95,6 +95,9 @@ class _PlainFiller(Filler):
     def sequence(self, node: list[Any], items: list[Any]) -> Any:
         return items if node[0] == "deque" else super().sequence(node, items)
 
+    def mapping(self, node: list[Any], items: dict[Any, Any], path: KeyPath) -> Any:
+        return super().mapping(node[:4], items, path)  # Without a defaultdict's factory.
+
     def instance(self, node: list[Any], contents: Any, attributes: dict[str, Any], path: KeyPath) -> Any:
         return attributes if contents is None else contents
 

@@ -31,26 +31,31 @@ def cluster():
         yield cluster
 
 
+def state_buffers(node):
+    pool = node.node.buffers
+    return set(pool.living()) - {pool.find(key).id for key in pool.parts() if key.kind == "values"}
+
+
 @pytest.mark.parametrize("size", [1, SMALL_PART])
 def test_a_node_holds_replicated_state_once_in_two_reused_buffers(cluster, size):
     ranks = cluster.start_round(node := cluster.new_node())
     for step in range(2):
         save(ranks, step, state=bytes(size))
-    buffers = set(node.node.buffers.living())
+    buffers = state_buffers(node)
     for step in range(2, 9):
         save(ranks, step, state=bytes(size))
-    assert set(node.node.buffers.living()) == buffers
+    assert state_buffers(node) == buffers
     assert len(buffers) == 2
 
 
 def test_a_slow_reader_costs_one_more_buffer_and_keeps_its_step(cluster):
     ranks = cluster.start_round(node := cluster.new_node())
     save(ranks, 0)
-    (key,) = node.node.buffers.parts()
+    (key,) = (key for key in node.node.buffers.parts() if key.kind == "state")
     with node.node.buffers.holding(key) as held:
         for step in range(1, 9):
             save(ranks, step)
-        assert (held.key, len(node.node.buffers.living())) == (key, 3)
+        assert (held.key, len(state_buffers(node))) == (key, 3)
 
 
 def test_a_save_that_is_cut_short_leaves_the_previous_step(cluster):
@@ -102,7 +107,7 @@ def test_a_save_in_the_middle_of_a_save_does_not_tear_it(cluster):
         """As by a signal handler, after the first copy."""
 
         def __torch_function__(self, function, _, args=(), kwargs=None):
-            if function is torch.Tensor.copy_ and args[1] is last:
+            if function is torch.Tensor.copy_ and args[1] is last and ranks[0].steps() == [0]:
                 save(ranks[:1], 1, state=torch.zeros(99))
             return function(*args, **kwargs or {})
 

@@ -30,15 +30,27 @@ def test_different_keys_or_shapes_are_refused_and_the_step_is_never_loaded(job, 
     assert [rank.load() for rank in cluster.start_round(*nodes)] == [None, None]
 
 
+def large(rank):
+    tensor = torch.ones(300, 300)
+    tensor[123, 45] = rank
+    return tensor
+
+
+def layer_with(tensor):
+    (layer := torch.nn.Linear(300, 300)).load_state_dict({"weight": torch.ones(300, 300), "bias": tensor[123]})
+    return layer
+
+
 @pytest.mark.parametrize(
-    "value", [lambda rank: 10 + rank, lambda rank: torch.full((99,), rank)], ids=["plain", "tensor"]
+    "value", [large, lambda r: large(r).T, lambda r: [1, large(r).numpy()], lambda r: layer_with(large(r))]
 )
-def test_different_values_get_one_warning(job, caplog, value):
-    for step in range(9):
-        for rank in job[2]:
-            rank.save({"step": step, "loader": {"position": value(rank.client.rank)}}, step)
-    (warning,) = (record.getMessage() for record in caplog.records if record.levelname == "WARNING")
-    assert re.match(r"state\['loader'\]\['position'\] differs between rank 0 and rank 1.*per_rank", warning)
+def test_a_large_tensor_or_model_that_differs_in_one_element_is_refused(job, value):
+    cluster, nodes, ranks = job
+    save(ranks, 1, state={"step": 1, "memory": value(0)})
+    ranks[0].save({"step": 2, "memory": value(0)}, 2)
+    with pytest.raises(ValueError, match=r"state\['memory'\].* differs between rank 0 and rank 1.*per_rank"):
+        ranks[1].save({"step": 2, "memory": value(1)}, 2)
+    assert loaded_steps(cluster.start_round(*nodes)) == [1, 1]
 
 
 def test_batch_norms_own_statistics_are_no_difference(job, caplog):

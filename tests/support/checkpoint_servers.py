@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import fsspec
 import psutil
@@ -13,6 +14,7 @@ from flytekitplugins_elastic.checkpoint.client.connection import Client
 from flytekitplugins_elastic.checkpoint.client.session import Session
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation, UploadPolicy
 from flytekitplugins_elastic.checkpoint.format.messages import Greet
+from flytekitplugins_elastic.checkpoint.server import comparer
 from flytekitplugins_elastic.checkpoint.server.server import CheckpointServer
 
 
@@ -26,6 +28,7 @@ class Cluster(contextlib.ExitStack):
         self._blob, self._workers, self._round = blob, workers, 0
         self._clients = []
         self.callback(self.end_workers)
+        self.enter_context(mock.patch.object(comparer, "FIRST_PATIENCE", 0))  # The ranks here take turns.
 
     def new_node(self, report=lambda *_: None, blob=None):
         server = CheckpointServer("127.0.0.1", UploadPolicy.parse(os.environ), report)

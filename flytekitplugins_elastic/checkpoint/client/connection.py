@@ -16,7 +16,8 @@ from ..server.server import ADDRESS_VARIABLE, CheckpointServer
 
 
 class Client:
-    def __init__(self, address: str, rank: int, local_rank: int, world_size: int) -> None:
+    def __init__(self, address: str, rank: int, local_rank: int, world_size: int, is_in_job: bool = True) -> None:
+        self.is_in_job = is_in_job
         self.rank, self.local_rank, self.world_size = rank, local_rank, world_size
         self._token, _, self._address = address.replace("@", "\0").partition(":")
         self._lock = threading.RLock()
@@ -57,7 +58,7 @@ def current_client() -> Client:
             if _standalone is None:
                 _standalone = CheckpointServer()
                 _standalone.begin_round(1, 0, [("", 1, _standalone.inventory().result())])
-            _client = Client(_standalone.address, rank=0, local_rank=0, world_size=1)
+            _client = Client(_standalone.address, rank=0, local_rank=0, world_size=1, is_in_job=False)
         return _client
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -37,6 +38,9 @@ class Filler(Builder):
         self._loads: list[tuple[Callable[[Any], object], Any, Path]] = []
         self._is_in_object = False
         """What an object is handed must be the saved state alone, and may differ in shape from the one that it has."""
+        self._is_in_state_dict = False
+        """Of a module, whose tensors keep their dtype, as in its own `load_state_dict`."""
+        self._refilled: set[int] = set()
 
     def fill(self, node: Any, own: Any, path: Path) -> Any:
         tag = tag_of(node)
@@ -54,7 +58,7 @@ class Filler(Builder):
             return self._fill_mapping(node[2], own, path)
         if not isinstance(own, torch.Tensor):
             self._note_unfilled(own, path)
-        return self.build(node, path)
+        return self._refill(self.build(node, path), own)
 
     def finish(self) -> None:
         for load_state_dict, state, path in self._loads:
@@ -103,7 +107,23 @@ class Filler(Builder):
             return own
         if own.layout is not saved.layout or (tag == "tensor" and self._is_taken(own, saved)):
             return self.tensor(node, path).to(own.device)
+        if own.dtype != saved.dtype and not (self._is_in_state_dict or own.requires_grad):
+            _fit_dtype(own, saved, path)
         return own.copy_(saved) if own.layout in (torch.strided, torch.sparse_coo) else saved.to(own.device)
+
+    def _refill(self, saved: Any, own: Any) -> Any:
+        """The program may have another name for a set or an array, as it may for a list."""
+        if self._is_in_object or type(own) is not type(saved) or id(own) in self._refilled:
+            return saved
+        if type(own) is set:
+            own.clear()
+            own.update(saved)
+        elif type(own) is np.ndarray and own.flags.writeable and (own.shape, own.dtype) == (saved.shape, saved.dtype):
+            own[...] = saved
+        else:
+            return saved
+        self._refilled.add(id(own))
+        return own
 
     def _is_taken(self, own: torch.Tensor, saved: torch.Tensor) -> bool:
         """`into` may have one tensor in two places that were saved apart, as a start value often is."""
@@ -112,11 +132,21 @@ class Filler(Builder):
 
     def _fill_mapping(self, node: list[Any], own: Mapping[Any, Any], path: Path) -> Any:
         saved = dict(zip(self.keys(node[1], path), node[2], strict=True))
-        items = {key: self.fill(item, own.get(key), item_path(path, key)) for key, item in saved.items()}
-        for key in own.keys() - saved.keys():
+        was_in_state_dict = self._is_in_state_dict
+        self._is_in_state_dict |= node[3] is not None or hasattr(own, "_metadata")
+        items = {key: self.fill(item, _place_in(own, key, item), item_path(path, key)) for key, item in saved.items()}
+        self._is_in_state_dict = was_in_state_dict
+        unsaved = own.keys() - saved.keys()
+        for key in unsaved:
             self._note_unfilled(own[key], item_path(path, key))
         if self._is_in_object or not isinstance(own, MutableMapping):
-            return self.mapping(node, items, path)
+            mapping = self.mapping(node, items, path)
+            if isinstance(mapping, defaultdict) and isinstance(own, defaultdict):
+                mapping.default_factory = own.default_factory
+            return mapping
+        for key in unsaved if len(path) > 1 else ():  # The program had removed them. At the top, they are new keys.
+            if not _is_live(own[key]):
+                del own[key]
         for key, item in items.items():
             own[key] = item
         return own
@@ -155,8 +185,8 @@ class Filler(Builder):
             state = self.fill(node, self._optimizer_places(node, target, path), path)
             if not self._is_source:  # Another job's weights may have had another dtype.
                 load = partial(_load_without_casts, target)
-        else:  # A loader's state_dict starts its workers, so it is called only to see where tensors go.
-            state = self.fill(node, target.state_dict() if _has_tensors(node) else None, path)
+        else:  # A loader's state_dict starts its workers, so it is called only if it has to be.
+            state = self.fill(node, target.state_dict() if _needs_places(node) else None, path)
         self._is_in_object = was_in_object
         self._loads.append((load, state, path))
         return own
@@ -194,9 +224,30 @@ class Filler(Builder):
 
 def only_keys(node: Any, wanted: Container[Any]) -> Any:
     """The part of a saved dict whose keys are wanted. Any other value has no such part."""
-    tag, keys, items, metadata = node if tag_of(node) in MAPPINGS else ("dict", [], [], None)
+    tag, keys, items, *rest = node if tag_of(node) in MAPPINGS else ("dict", [], [], None)
     pairs = [(key, item) for key, item in zip(keys, items, strict=True) if type(key) is list or key in wanted]
-    return [tag, [key for key, _ in pairs], [item for _, item in pairs], metadata]
+    return [tag, [key for key, _ in pairs], [item for _, item in pairs], *rest]
+
+
+def _place_in(own: Mapping[Any, Any], key: Any, node: Any) -> Any:
+    if key not in own and isinstance(own, defaultdict) and own.default_factory and _has_lost_factory(node):
+        return own.default_factory()
+    return own.get(key)
+
+
+def _has_lost_factory(node: Any) -> bool:
+    return tag_of(node) == "dict" and node[4:] == [""]
+
+
+def _fit_dtype(own: torch.Tensor, saved: torch.Tensor, path: Path) -> None:
+    """A start value, such as `torch.tensor(0)`, takes the saved dtype. Others may share their memory with a model."""
+    if own.dim() == 0 or own.is_floating_point() != saved.is_floating_point():
+        own.data = torch.empty_like(own, dtype=saved.dtype)
+    elif not torch.isclose(saved.to(own.dtype).to(saved.dtype), saved, rtol=0, atol=0, equal_nan=True).all():
+        raise ValueError(
+            f"{path_text(path)} was saved as {saved.dtype}, and the {own.dtype} of `into` would change its values: "
+            "give it the saved dtype, or put the module that it belongs to in the state."
+        )
 
 
 def _load_without_casts(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
@@ -214,13 +265,13 @@ def _numbered_parameters(optimizer: torch.optim.Optimizer, state: dict[str, Any]
     return dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=True))
 
 
-def _has_tensors(node: Any) -> bool:
+def _needs_places(node: Any) -> bool:
+    """Whether it holds a tensor, or a defaultdict whose factory only the live one has."""
     tag = tag_of(node)
     if tag == "instance":
-        return any(map(_has_tensors, [node[2], *node[4]]))
-    return tag in _TENSOR_TAGS or any(
-        map(_has_tensors, node[2] if tag in MAPPINGS else node[1] if tag in SEQUENCES else ())
-    )
+        return any(map(_needs_places, [node[2], *node[4]]))
+    items = node[2] if tag in MAPPINGS else node[1] if tag in SEQUENCES else ()
+    return tag in _TENSOR_TAGS or _has_lost_factory(node) or any(map(_needs_places, items))
 
 
 def _is_live(value: Any) -> bool:

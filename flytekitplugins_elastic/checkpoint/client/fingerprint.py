@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Callable, Container, Iterator, Sequence, Set
 from typing import Any
 
 import torch
 import xxhash
 
+from ..format import nodes
 from ..format.builder import tag_of
-from ..format.messages import Fingerprint
+from ..format.messages import Fingerprint, Summary
 from ..format.tree import MAPPINGS, SEQUENCES, Flat
 
-SAMPLED_BYTES = 64
-_OWN_STATISTICS = ("running_mean']", "running_var']")
-"""DDP lets batch norm's differ until the next forward pass."""
+BATCH_NORM_STATISTICS = ("running_mean", "running_var")
+"""They differ between ranks under any wrapper, and any rank's will do."""
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def is_compared(count: int) -> bool:
@@ -22,43 +23,76 @@ def is_compared(count: int) -> bool:
     return count & (count - 1) == 0 or count % 256 == 0
 
 
-def fingerprint(flat: Flat) -> Fingerprint:
-    found: Fingerprint = {}
+def fingerprint(flat: Flat, shared: Set[int], ddp_buffers: Container[int], uncompared: Sequence[str]) -> Fingerprint:
+    """`shared` has the indices of the tensors that a node keeps once, and `ddp_buffers` has addresses."""
 
-    def visit(node: Any, path: str) -> None:
-        tag = tag_of(node)
+    def summary(path: str, node: Any) -> Summary:
+        tag, is_shared = tag_of(node), not shared.isdisjoint(nodes.tensors_in(node))
+        if tag == "dtensor":
+            return Summary(f"shape {tuple(node[2])}", "", is_shared)
+        if tag != "tensor":
+            return Summary("a plain value", digest(node, flat.tensors), is_shared)
+        tensor = flat.tensors[node[0]]
+        may_differ = path.removesuffix("']").endswith(BATCH_NORM_STATISTICS) or tensor.data_ptr() in ddp_buffers
+        return Summary(f"shape {tuple(tensor.shape)}", "" if may_differ else _checksum(tensor), is_shared)
+
+    def is_plain(node: Any) -> bool:
+        """Such a container may have other keys or another length on each rank."""
+        return not any(
+            tag_of(leaf) in ("tensor", "dtensor") or not shared.isdisjoint(nodes.tensors_in(leaf))
+            for _, leaf in leaves(node, flat.tensors)
+        )
+
+    skeleton = nodes.without_keys(flat.skeleton, uncompared)
+    return {path: summary(path, node) for path, node in leaves(skeleton, flat.tensors, is_plain)}
+
+
+def leaves(
+    skeleton: Any, tensors: Sequence[torch.Tensor], is_leaf: Callable[[Any], bool] = lambda _: False
+) -> Iterator[tuple[str, Any]]:
+    """Each node that holds no others, with its path. Below the top, `is_leaf` may keep a container whole."""
+
+    def visit(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+        tag, children = tag_of(node), []
         if tag in MAPPINGS:
-            for key, item in zip(node[1], node[2], strict=True):
-                visit(item, f"{path}[{key!r}]")
-        elif tag in SEQUENCES and any(tag_of(item) in ("tensor", "dtensor", *MAPPINGS) for item in node[1]):
-            for index, item in enumerate(node[1]):
-                visit(item, f"{path}[{index}]")
+            children = [(f"[{key_text(key, tensors)}]", item) for key, item in zip(node[1], node[2], strict=True)]
+        elif tag in SEQUENCES:
+            children = [(f"[{index}]", item) for index, item in enumerate(node[1])]
         elif tag == "instance":
-            visit(node[2], path)
-            for name, item in zip(node[3], node[4], strict=True):
-                visit(item, f"{path}.{name}")
-        elif tag == "tensor":
-            tensor = flat.tensors[node[0]]
-            found[path] = f"shape {tuple(tensor.shape)}", "" if path.endswith(_OWN_STATISTICS) else _sample(tensor)
-        elif tag in ("dtensor", "ndarray"):
-            found[path] = f"shape {tuple(node[2])}", _sample(flat.tensors[node[3][0]]) if tag == "ndarray" else ""
-        else:
-            found[path] = "a plain value", xxhash.xxh3_64_hexdigest(json.dumps(_with_samples(node, flat)).encode())
+            children = [("", node[2]), *((f".{name}", item) for name, item in zip(node[3], node[4], strict=True))]
+        if not children:
+            yield path, node
+        for label, child in children:
+            yield from [(path + label, child)] if is_leaf(child) else visit(child, path + label)
 
-    visit(flat.skeleton, "state")
-    return found
+    return visit(skeleton, "state")
 
 
-def _with_samples(node: Any, flat: Flat) -> Any:
-    tag = tag_of(node)
-    if tag in SEQUENCES:
-        return [_with_samples(item, flat) for item in node[1]]
-    has_data = tag in ("ndarray", "numpy_scalar", "sparse", "bytes", "bytearray") and type(node[-1]) is list
-    return _sample(flat.tensors[node[-1][0]]) if has_data else node
+def key_text(key: Any, tensors: Sequence[torch.Tensor]) -> str:
+    """The same on every rank, although a NumPy scalar's place among the tensors is not."""
+    return repr(nodes.with_tensors(key, lambda index: tensors[index].tolist()))
 
 
-def _sample(tensor: torch.Tensor) -> str:
-    if not tensor.numel() or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+def digest(node: Any, tensors: Sequence[torch.Tensor]) -> str:
+    """Equal for equal values, whatever the order of a dict's keys."""
+
+    def describe(node: Any) -> Any:
+        tag = tag_of(node)
+        if tag == "tensor":
+            return tuple(tensors[node[0]].shape), _checksum(tensors[node[0]])
+        node = nodes.with_children(node, describe)
+        return sorted(map(repr, zip(node[1], node[2], strict=True))) if tag == "dict" else node
+
+    return xxhash.xxh3_64_hexdigest(repr(describe(node)).encode())
+
+
+def _checksum(tensor: torch.Tensor) -> str:
+    """Of all its bytes. A GPU's are added up there, which costs far less than fetching them."""
+    if not tensor.numel():
         return ""
-    data = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    return xxhash.xxh3_64_hexdigest(data[:: len(data) // SAMPLED_BYTES | 1].cpu().numpy().tobytes())
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    if data.is_cpu:
+        return xxhash.xxh3_64_hexdigest(data.numpy().data)
+    word = _WORDS.get(tensor.element_size(), torch.int64)
+    return str(data.view(word).sum(dtype=word).item())

@@ -11,11 +11,12 @@ import torch
 
 from ...log import logger
 from ..format import classes, layout
-from ..format.builder import Builder, Path, path_text, tag_of
-from ..format.messages import Borrow, Key, Outline, Preview, Release, Resume
+from ..format.builder import Builder, path_text, tag_of
+from ..format.messages import Borrow, CheckpointError, Key, Outline, Preview, Release, Resume
 from ..format.tree import MAPPINGS
 from .connection import Client
 from .filler import Filler, only_keys
+from .small_values import SmallValues, differences
 
 
 class Reader:
@@ -32,9 +33,9 @@ class Reader:
         return into
 
     def read(self, key: Key, into: Any, name: str) -> Any:
-        if into is None and not (key.kind == "state" and "shard" in self._step.kinds):
+        if into is None and not (key.kind == "state" and ("shard" in self._step.kinds or self._has_values)):
             return self._copy_of(key, name)
-        is_partial = self._is_source and isinstance(into, Mapping) and into and not classes.is_stateful(into)
+        is_partial = self._is_source and _names_keys(into)
         state, filler = self.fill(key, into, name, partial(wanted_keys, into) if is_partial else None)
         if into is not None and self._client.rank == 0:
             _warn_of_gaps(filler)
@@ -43,8 +44,9 @@ class Reader:
     def fill(
         self, key: Key, into: Any, name: str, select: Callable[[Any], Any] | None, kind: type[Filler] = Filler
     ) -> tuple[Any, Filler]:
+        values = self._own_values(into) if key.kind == "state" and self._has_values else None
         with self._borrowed(key) as fd, torch.no_grad():
-            skeleton, views = layout.read_views(fd)
+            skeleton, views = values.put_into(*layout.read_views(fd)) if values else layout.read_views(fd)
             filler = kind(views, self._is_source)
             state = filler.fill(select(skeleton) if select else skeleton, into, (name,))
         if filler.dtensors:
@@ -62,6 +64,39 @@ class Reader:
         with self._borrowed(Key(self._step, "shard", rank)) as fd:
             skeleton, views = layout.read_views(fd)
             yield Builder(views).build(skeleton, ("shard",))
+
+    @property
+    def _has_values(self) -> bool:
+        """A step of this round has them even before the servers know whether they differ."""
+        is_of_this_round = self._folder is None and self._step.version.round == self._client.round
+        return "values" in self._step.kinds or (is_of_this_round and self._step.world_size > 1)
+
+    def _own_values(self, into: Any) -> SmallValues:
+        """At another world size no rank has any. What differed is then left out, unless it is asked for."""
+        step, client = self._step, self._client
+        if step.world_size == client.world_size:
+            return self._values_of(client.rank)
+        first, *_ = ranks = [self._values_of(rank) for rank in range(step.world_size)]
+        wanted = ranks
+        if _names_keys(into) and tag_of(first.skeleton) in MAPPINGS:
+            wanted = [SmallValues(only_keys(own.skeleton, into), own.tensors) for own in ranks]
+        if not (paths := differences(wanted)):
+            return first.without(differences(ranks))
+        fact = f"{_name(paths)} differed between the {step.world_size} ranks that saved step {step.version.step}"
+        if client.is_in_job:
+            raise CheckpointError(
+                f"{fact}, so a job of {client.world_size} has no right value for it. Run with {step.world_size} ranks, "
+                "or leave that key out of load(into=). To resume at any size, save a value that all ranks agree on, "
+                "such as ElasticSampler's position, or put it in per_rank, which is None at another size."
+            )
+        logger.warning("%s: this is rank 0's", fact)
+        return first
+
+    def _values_of(self, rank: int) -> SmallValues:
+        with self._borrowed(Key(self._step, "values", rank)) as fd:
+            skeleton, views = layout.read_views(fd)
+            copies = {id(view): view.clone() for view in views}  # Tied tensors have one view.
+            return SmallValues(skeleton, [copies[id(view)] for view in views])
 
     def _copy_of(self, key: Key, name: str) -> Any:
         header = None if self._folder else self._client.ask(Preview(key), str | None)
@@ -85,16 +120,21 @@ def wanted_keys(keys: Container[Any], node: Any) -> Any:
     return wanted
 
 
+def _names_keys(into: Any) -> bool:
+    return isinstance(into, Mapping) and bool(into) and not classes.is_stateful(into)
+
+
 def _warn_of_gaps(filler: Filler) -> None:
     if filler.homeless:
         logger.warning(
             "`into` had no tensor for %s, so nothing was restored in place there. If that is an optimizer's or a "
             "scheduler's state_dict(), put the object itself in the state",
-            _name(filler.homeless),
+            _name([*map(path_text, filler.homeless)]),
         )
     if filler.unfilled:
-        logger.warning("the checkpoint has nothing for %s of `into`, which is not restored", _name(filler.unfilled))
+        names = _name([*map(path_text, filler.unfilled)])
+        logger.warning("the checkpoint has nothing for %s of `into`, which is not restored", names)
 
 
-def _name(paths: list[Path]) -> str:
-    return path_text(paths[0]) + (f" and {len(paths) - 1} more" if paths[1:] else "")
+def _name(paths: list[str]) -> str:
+    return paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else "")

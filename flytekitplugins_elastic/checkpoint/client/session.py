@@ -13,11 +13,12 @@ import xxhash
 from ...progress import note_save
 from ..format import layout
 from ..format import messages as m
-from ..format.messages import SMALL_PART, CheckpointError, Key, Kind, Resume, Step, Version
+from ..format.messages import SMALL_PART, CheckpointError, Fingerprint, Key, Kind, Resume, Step, Version
 from ..format.tree import Flat
 from .connection import Client, current_client, give_standalone_server_a_folder
 from .fingerprint import fingerprint, is_compared
 from .reader import Reader
+from .small_values import DDPBuffers, SmallValues, shared_tensors
 
 
 class Session:
@@ -27,27 +28,32 @@ class Session:
         self._chosen: Resume | None = None
         """What `load` was last told to read, until the next save."""
         self._saves = self._searches = 0
-        self._may_go_back = False
+        self._may_go_back = self._values_differ = False
+        self._ddp_buffers = DDPBuffers()
         self._compares = client.world_size > 1
         self._layouts: dict[Kind, layout.Layout] = {}
         self._targets: dict[int, layout.Target] = {}
         self._scratch: dict[Kind, layout.Scratch] = {}
 
     def save(self, state: Any, step: int, per_rank: Any = None, uncompared: Sequence[str] = ()) -> None:
-        client, version = self.client, self._version_of(step)
-        parts: dict[Kind, Flat] = {"state": Flat(state)}
+        """`uncompared` names keys of the state, such as logs and timers, of which any rank's will do."""
+        client, version, flat = self.client, self._version_of(step), Flat(state)
+        parts: dict[Kind, layout.Value] = {"state": flat}
         if per_rank is not None:
-            parts["rank"] = Flat(per_rank, "per_rank")
-            if parts["rank"].dtensors:
+            parts["rank"] = own = Flat(per_rank, "per_rank")
+            if own.dtensors:
                 raise TypeError("per_rank holds a DTensor: put that in the state, which can be resharded.")
-        if parts["state"].dtensors:
+        if flat.dtensors:
             from .sharded import local_pieces
 
-            parts["shard"] = Flat(local_pieces(parts["state"].dtensors))
+            parts["shard"] = Flat(local_pieces(flat.dtensors))
         saved = Step(version, client.world_size, tuple(parts))
         self._saves += 1
-        if self._compares and is_compared(self._saves):
-            self._compare(saved, parts["state"], uncompared)
+        if client.world_size > 1:
+            shared = shared_tensors(flat, self._ddp_buffers)
+            parts["values"] = SmallValues.of(flat, shared, uncompared)
+            if self._compares and is_compared(self._saves):
+                self._compare(saved, fingerprint(flat, shared, self._ddp_buffers.addresses(flat), uncompared))
         if client.local_rank:
             del parts["state"]  # The node needs it once.
         self._write(saved, parts)
@@ -105,9 +111,8 @@ class Session:
             )
         return Version(last.round, last.rewinds + (step < last.step), step, last.repeat + 1 if step == last.step else 0)
 
-    def _compare(self, saved: Step, state: Flat, uncompared: Sequence[str]) -> None:
-        skipped, rank = tuple(f"state[{key!r}]" for key in uncompared), self.client.rank
-        own = {path: summary for path, summary in fingerprint(state).items() if not path.startswith(skipped)}
+    def _compare(self, saved: Step, own: Fingerprint) -> None:
+        rank = self.client.rank
         digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode([own, saved.kinds]))
         verdict = self.client.ask(m.Compare(saved, rank, self._saves, digest, None if rank else own), m.Verdict)
         if verdict.kind == "differs":
@@ -115,25 +120,29 @@ class Session:
         if verdict.kind == "refused":
             raise ValueError(verdict.why)
         self._compares = verdict.kind != "rank 0 does not save"
+        self._values_differ |= verdict.values_differ
 
-    def _write(self, saved: Step, parts: dict[Kind, Flat]) -> None:
+    def _write(self, saved: Step, parts: dict[Kind, layout.Value]) -> None:
         small_parts: dict[Kind, bytes] = {}
         with self.client.conversation() as server:
             for kind, flat in parts.items():
                 packed = layout.Packed(flat, self._layouts.get(kind))
                 self._layouts[kind] = packed.layout
-                if packed.size <= SMALL_PART:
+                if packed.size <= SMALL_PART or kind == "values":
                     small_parts[kind] = self._as_bytes(kind, packed)
                 else:
                     reserved = server.ask(m.Reserve(saved.key(kind, self.client.rank), packed.size), m.Reserved)
                     self._target(reserved, server.fds[0], packed.layout.end).write(packed)
-            server.send(m.Commit(saved, self.client.rank, small_parts))
-            if saved.has_ranked_parts:
+            waits = saved.has_ranked_parts or self._values_differ
+            server.send(m.Commit(saved, self.client.rank, small_parts, waits))
+            if waits:
                 server.await_answer()
 
     def _as_bytes(self, kind: Kind, packed: layout.Packed) -> bytes:
         # Taken out while in use, since a signal handler may save in the middle of a save.
-        scratch = self._scratch.pop(kind, None) or layout.Scratch(SMALL_PART)
+        scratch = self._scratch.pop(kind, None)
+        if scratch is None or scratch.capacity < packed.layout.end:
+            scratch = layout.Scratch(max(SMALL_PART, 2 * packed.layout.end))
         contents = scratch.to_bytes(packed)
         self._scratch[kind] = scratch
         return contents

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 
 from . import classes, leaves
 from .classes import UnsupportedError
 from .messages import CheckpointError
-from .tree import MAPPINGS, SEQUENCES, SETS, Sharded
+from .tree import FACTORIES, MAPPINGS, SEQUENCES, SETS, Sharded
 
 Path = tuple[Any, ...]
 """A name, or a parent's path with a format and a key. Most are never written out."""
@@ -87,6 +89,8 @@ class Builder:
 
     def mapping(self, node: list[Any], items: dict[Any, Any], path: Path) -> Any:
         mapping: Any = items if node[0] == "dict" else MAPPINGS[node[0]](items)
+        if node[4:]:
+            mapping = defaultdict(FACTORIES.get(node[4], partial(_lost_factory, path_text(path))), items)
         if node[3] is not None:
             mapping._metadata = self.build(node[3], path)
         return mapping
@@ -118,6 +122,13 @@ class Builder:
                 raise _cannot_load(path, error.what) from None
             return array if tag == "ndarray" else array[()]
         return leaves.DECODERS[tag](*node[1:])
+
+
+def _lost_factory(where: str) -> NoReturn:
+    raise KeyError(
+        f"{where} was a defaultdict with a function of your own, which a checkpoint cannot hold: "
+        "use load(into=), with such a defaultdict in that place."
+    )
 
 
 def _cannot_load(path: Path, what: str) -> CheckpointError:

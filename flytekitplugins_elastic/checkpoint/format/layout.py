@@ -9,7 +9,7 @@ import mmap
 import os
 import struct
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -17,7 +17,6 @@ from ... import cuda
 from ...system import OwnOffset, map_file, memory_at, memory_file, populate, read_into
 from .builder import Builder
 from .leaves import dtype_named
-from .tree import Flat
 
 _PREAMBLE = struct.Struct("<QQ")
 """The header's offset and length."""
@@ -25,6 +24,14 @@ _ALIGNMENT = 64
 
 _Entry = tuple[torch.dtype, tuple[int, ...], int]
 """A tensor's dtype, shape and offset. Tied tensors have the same offset."""
+
+
+class Value(Protocol):
+    @property
+    def skeleton(self) -> Any: ...
+
+    @property
+    def tensors(self) -> list[torch.Tensor]: ...
 
 
 class Layout:
@@ -56,7 +63,7 @@ class Layout:
 class Packed:
     """A value that is ready to be copied."""
 
-    def __init__(self, flat: Flat, last: Layout | None = None) -> None:
+    def __init__(self, flat: Value, last: Layout | None = None) -> None:
         self.tensors = flat.tensors
         self.layout = Layout.of(flat.tensors, last)
         self.header = f"[{json.dumps(flat.skeleton, check_circular=False)},{self.layout.table}]".encode()

@@ -104,7 +104,7 @@ def version_in(name: str) -> Version | None:
 def step_of(manifest: Manifest | FirstManifest, version: Version) -> Step:
     if isinstance(manifest, FirstManifest):  # Its rounds began again with each attempt, so the highest step counts.
         version = Version(0, 0, version.step, version.round * _REWIND + version.repeat)
-    kinds: tuple[Kind, ...] = ("state", "rank", "shard")
+    kinds: tuple[Kind, ...] = ("state", "rank", "shard", "values")
     stored = {name.partition("-")[0] for name in manifest.parts}
     return Step(version, manifest.world_size, tuple(kind for kind in kinds if kind in stored))
 

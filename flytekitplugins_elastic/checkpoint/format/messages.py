@@ -5,15 +5,25 @@ from __future__ import annotations
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-Kind = Literal["state", "rank", "shard"]
-"""A step has one state, and may have each rank's `per_rank` and each rank's pieces of the DTensors."""
+Kind = Literal["state", "rank", "shard", "values"]
+"""A step has one state. It may have each rank's `per_rank`, pieces of the DTensors, and small values of the state."""
 
 SMALL_PART = 64 << 10
 """Up to this size, sending a part costs less than waiting for a buffer, and is never refused for lack of memory."""
 
-Fingerprint = dict[str, tuple[str, str]]
-"""For each key of a state, its shape and a hash of its value."""
+
+class Summary(Struct, frozen=True, array_like=True):
+    """Of one value in a state."""
+
+    shape: str
+    digest: str
+    is_shared: bool
+    """A node keeps it once, so it may not differ between ranks."""
+
+
+Fingerprint = dict[str, Summary]
 
 
 class CheckpointError(RuntimeError):
@@ -52,6 +62,10 @@ class Step(Struct, frozen=True, array_like=True):
     def key(self, kind: Kind, rank: int) -> Key:
         return Key(self, kind, 0 if kind == "state" else rank)
 
+    def with_values(self) -> Step:
+        """The same step, once its small values are known to differ between ranks. It needs each rank's then."""
+        return self if "values" in self.kinds else replace(self, kinds=(*self.kinds, "values"))
+
     @property
     def has_ranked_parts(self) -> bool:
         return len(self.kinds) > 1
@@ -61,6 +75,9 @@ class Key(Struct, frozen=True, array_like=True):
     step: Step
     kind: Kind
     rank: int = 0
+
+    def of(self, step: Step) -> Key:
+        return replace(self, step=step)
 
     @property
     def name(self) -> str:
@@ -112,13 +129,14 @@ class Reserved(Struct, frozen=True):
 class Commit(Request, frozen=True):
     """Completes this worker's parts of a step: those it has reserved, and those that come along.
 
-    Only a step with ranked parts gets an answer, since its ranks must not run ahead of what the server has seen.
-    Otherwise, the socket keeps the request for the server even if the worker dies.
+    A worker waits for an answer only if it knows of ranked parts, since those ranks must not run ahead of what the
+    server has seen. Otherwise, the socket keeps the request for the server even if the worker dies.
     """
 
     step: Step
     rank: int
     small_parts: dict[Kind, bytes]
+    wants_answer: bool
 
 
 class Compare(Request, frozen=True):
@@ -135,6 +153,7 @@ class Compare(Request, frozen=True):
 class Verdict(Struct, frozen=True):
     kind: Literal["accepted", "differs", "refused", "rank 0 does not save"]
     why: str = ""
+    values_differ: bool = False
 
 
 class FindResume(Request, frozen=True):

@@ -21,6 +21,10 @@ MAX_DEPTH = 100
 SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "size": torch.Size, "deque": deque}
 SETS: dict[str, Any] = {"set": set, "frozenset": frozenset}
 MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+FACTORIES: dict[str, Any] = {
+    kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict, deque, Counter, OrderedDict)
+} | {"None": None}
+"""Of a defaultdict. Any other is saved as an empty name, since a checkpoint may not choose code to run."""
 
 _SCALARS = frozenset({type(None), bool, float})
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -43,6 +47,8 @@ class Flat:
     def __init__(self, value: Any, name: str = "state") -> None:
         self.tensors: list[torch.Tensor] = []
         self.dtensors: list[Any] = []
+        self.models: list[tuple[range, bool]] = []
+        """For each module's and optimizer's state dict, the indices of its tensors, and whether it has DTensors."""
         self._depth, self._is_in_key = 0, False
         try:
             self.skeleton = self._walk(value)
@@ -62,8 +68,7 @@ class Flat:
         if kind is str and (value.isascii() or not _SURROGATE.search(value)):
             return value
         if kind in _MAPPING_TAGS:
-            # A module's state_dict keeps its layers' versions in this attribute.
-            return self._mapping(_MAPPING_TAGS[kind], value.items(), getattr(value, "_metadata", None))
+            return self._dict(value)
         if kind in _SEQUENCE_TAGS:
             node = [_SEQUENCE_TAGS[kind], self._walk_items(enumerate(value))]
             return [*node, value.maxlen] if kind is deque else node
@@ -131,6 +136,16 @@ class Flat:
         elif base in (str, tuple):
             contents = self._walk(base.__getitem__(value, slice(None)))
         return ["instance", name, contents, list(attributes), self._walk_items(attributes.items(), ".{}")]
+
+    def _dict(self, value: Any) -> list[Any]:
+        first, dtensors = len(self.tensors), len(self.dtensors)
+        metadata = getattr(value, "_metadata", None)  # A module's state_dict keeps its layers' versions there.
+        node = self._mapping(_MAPPING_TAGS[type(value)], value.items(), metadata)
+        if metadata is not None or "param_groups" in value:
+            self.models.append((range(first, len(self.tensors)), len(self.dtensors) > dtensors))
+        if type(value) is defaultdict:
+            node.append(next((name for name, kind in FACTORIES.items() if kind is value.default_factory), ""))
+        return node
 
     def _mapping(self, tag: str, items: Iterable[tuple[Any, Any]], metadata: Any = None) -> list[Any]:
         keys = [key if type(key) is str and key.isascii() else self._key(key) for key, _ in items]

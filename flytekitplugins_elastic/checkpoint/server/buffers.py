@@ -11,7 +11,7 @@ import itertools
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from ...limits import free_memory
 from ...system import memory_file
@@ -116,6 +116,11 @@ class BufferPool:
             for buffer in slot:
                 if buffer.step in steps and not buffer.holders:
                     buffer.key = None
+
+    def rename(self, name: Callable[[Step], Step]) -> None:
+        for buffer in (buffer for slot in self._slots.values() for buffer in slot):
+            buffer.key = buffer.key and buffer.key.of(name(buffer.key.step))
+        self.complete, self.copying, self.copied = (s and name(s) for s in (self.complete, self.copying, self.copied))
 
     def sweep(self, ranks: Collection[int], world_size: int, keep: Collection[Step] = ()) -> None:
         """Frees the slots of other ranks, which would never be written over, but for their parts of `keep`."""

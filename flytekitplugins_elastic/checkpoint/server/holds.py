@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..format.messages import Key, Step
+from .digests import differing, digests_in
 from .node import NodeCheckpoints
-from .peer_messages import Held, Hold
+from .peer_messages import Held, Hold, RequireValues
 from .peers import Team
 from .placement import Census
 
@@ -29,27 +30,32 @@ async def hold_parts(node: NodeCheckpoints, request: Hold, holds: contextlib.Exi
     holds.close()
 
     def hold() -> dict[Key, int]:
-        buffers = (holds.enter_context(pool.holding(key)) for key in pool.parts() if key.step == step)
+        buffers = (holds.enter_context(pool.holding(key)) for key in pool.parts() if key.step == node.named(step))
         return {buffer.key: buffer.size for buffer in buffers if buffer and buffer.key}
 
     def is_settled() -> bool:
         assert current is not None
-        keys = current.peers.placement.own_parts(current.peers.own, step)
-        return current.has_reached(step) or not node.connected_workers or all(map(pool.find, keys))
+        keys = current.peers.placement.own_parts(current.peers.own, node.named(step))
+        has_all = all(map(pool.find, keys)) and current.savers.get(node.named(step), set()) >= current.saving_ranks
+        return current.has_reached(step) or not node.connected_workers or has_all
 
     sizes = hold()
     if current and step.version.round == node.epoch and not is_settled():
         await node.changes.until(is_settled, request.patience)
         sizes = hold()
-    return Held(list(sizes.items()), node.is_leaving)
+    return Held(list(sizes.items()), node.is_leaving, [d for d in digests_in(pool) if d[0] == step.version])
 
 
 async def hold_step(team: Team, step: Step, patience: float | None = None) -> HeldStep | None:
     """None unless the nodes that can be reached have all of it."""
-    if patience is None:
-        patience = PATIENCE if step.has_ranked_parts else REPLICA_PATIENCE
-    nodes: dict[int, Held] = await team.ask_the_living(Hold(step, patience), Held)
+    usual = PATIENCE if step.has_ranked_parts else REPLICA_PATIENCE
+    nodes: dict[int, Held] = await team.ask_the_living(Hold(step, usual if patience is None else patience), Held)
     census = Census(team.peers.placement, {member: dict(held.sizes) for member, held in nodes.items()})
+    if "values" not in step.kinds and (
+        step.with_values() in census.steps or differing(digest for held in nodes.values() for digest in held.digests)
+    ):
+        await team.ask_the_living(RequireValues(step.version))
+        return await hold_step(team, step.with_values(), patience)
     return HeldStep(step, nodes, census) if census.is_complete(step) else None
 
 

@@ -16,6 +16,7 @@ from .blob import BlobStore
 from .buffers import BufferPool
 from .catalog import Catalog
 from .claim import Claim
+from .digests import Digest
 from .files import Files
 from .peer_messages import Opening
 from .peers import Peers
@@ -64,7 +65,10 @@ class RoundState:
         self.complete: Step | None = None
         """The newest step that this node has all its own parts of."""
         self.savers: dict[Step, set[int]] = defaultdict(set)
-        self.refused: set[Step] = set()
+        self.saving_ranks: set[int] = set()
+        """Those of this node that have saved any step."""
+        self.refused: set[Version] = set()
+        self.new_digests: set[Digest] = set()
         self._tasks: dict[Hashable, asyncio.Task[Any]] = {}
 
     def has_reached(self, step: Step) -> bool:
@@ -119,6 +123,7 @@ class NodeCheckpoints:
         self.maybe_stored: Version | None = None
         self.stored: tuple[Version, str] | None = None
         """The newest step that is known to be in the blob store, and its URI."""
+        self._values_since: Version | None = None
         self.connected_workers = 0
         self.is_allocating = self.is_leaving = self.holds_saves_back = False
 
@@ -131,11 +136,33 @@ class NodeCheckpoints:
     async def await_room(self, key: Key, size: int, is_own: bool) -> None:
         await self.changes.until(lambda: self.buffers.has_room(key, size, is_own), ROOM_TIMEOUT)
 
+    def named(self, step: Step) -> Step:
+        """A worker's step, as the servers know it. Only they know whether its small values differ between ranks."""
+        since = self._values_since
+        differs = since is not None and since.round == step.version.round == self.epoch and step.version >= since
+        return step.with_values() if differs else step
+
+    def require_values(self, since: Version) -> None:
+        """From this save to the end of its round, a step is complete only with each rank's small values."""
+
+        def name(step: Step) -> Step:
+            return step.with_values() if step.version.round == since.round and step.version >= since else step
+
+        self._values_since = max(since, last := self._values_since or since)
+        if last.round == since.round:
+            self._values_since = min(since, last)
+        self.buffers.rename(name)
+        if current := self.round:
+            current.complete = current.complete and name(current.complete)
+            current.savers = defaultdict(set, {name(step): ranks for step, ranks in current.savers.items()})
+        self.changes.announce()
+
     def note_saved(self, current: RoundState, step: Step, rank: int) -> None:
         peers = current.peers
-        if step in current.refused:
+        if step.version in current.refused:
             return self.buffers.discard([step])
         current.savers[step].add(rank)
+        current.saving_ranks.add(rank)
         if len(current.savers[step]) == len(peers.own_ranks) and not current.has_reached(step):
             current.complete = self.buffers.complete = step
             if not (step.has_ranked_parts and peers.successors):

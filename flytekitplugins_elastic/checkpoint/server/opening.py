@@ -10,8 +10,9 @@ from ..format.manifest import CorruptError
 from ..format.messages import FileInfo, Key, Resume, Step, Version
 from .blob import patiently
 from .catalog import Catalog, StoredStep, read_manifest, step_folders
+from .digests import differing, digests_in
 from .node import NodeCheckpoints, RoundState, Tier
-from .peer_messages import Download, Opening, Stock, Survey, holdings_of, keys_in
+from .peer_messages import Download, Opening, RequireValues, Stock, Survey, holdings_of, keys_in
 from .peers import Team
 from .placement import Census, Placement
 from .stored_files import read_index
@@ -20,13 +21,14 @@ from .stored_files import read_index
 def take_stock(node: NodeCheckpoints, current: RoundState) -> Stock:
     node.buffers.is_frozen = current.opening is None
     is_current, holdings = node.current_at == current.serial, holdings_of(node.buffers.parts())
-    return Stock(holdings, is_current, node.epoch, node.base, node.maybe_stored, node.files.digest())
+    digests = digests_in(node.buffers)
+    return Stock(holdings, is_current, node.epoch, node.base, node.maybe_stored, node.files.digest(), digests)
 
 
 async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
     placement = current.peers.placement
     with Team(current.peers) as team:
-        stocks: dict[int, Stock] = await team.ask_all(Survey(current.serial), Stock)
+        stocks = await _survey(team, current.serial)
         parts = {member: keys_in(stock.holdings) for member, stock in stocks.items()}
         census = Census(placement, parts)
         step = census.newest_complete()
@@ -77,6 +79,17 @@ def adopt(node: NodeCheckpoints, current: RoundState, opening: Opening) -> None:
         node.report("resumed", step.version.step, opening.folder, _tier(opening, placement, step))
     if step and opening.folder:
         node.stored = step.version, opening.folder
+
+
+async def _survey(team: Team, serial: int) -> dict[int, Stock]:
+    """The last round may have ended before every node had learnt that a step's small values differ."""
+    stocks: dict[int, Stock] = await team.ask_all(Survey(serial), Stock)
+    steps = {holding.step for stock in stocks.values() for holding in stock.holdings}
+    versions = differing(digest for stock in stocks.values() for digest in stock.digests)
+    versions |= {step.version for step in steps if "values" not in step.kinds and step.with_values() in steps}
+    for version in versions:
+        await team.ask_all(RequireValues(version))
+    return await team.ask_all(Survey(serial), Stock) if versions else stocks
 
 
 def _tier(opening: Opening, placement: Placement, step: Step) -> Tier:

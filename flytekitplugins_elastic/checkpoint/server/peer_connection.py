@@ -49,7 +49,7 @@ class PeerConnection(contextlib.AsyncExitStack):
                 await copier.keep_part(node, request, link)
             case p.Copied(step):
                 self._holds.close()
-                node.note_copied(self._round.state, step)
+                node.note_copied(self._round.state, node.named(step))
                 node.changes.announce()
                 await link.answer()
             case _:
@@ -73,6 +73,10 @@ class PeerConnection(contextlib.AsyncExitStack):
                 return await (await self._round.open()).find(request)
             case m.Compare():
                 return await self._round.comparer.compare(request)
+            case p.CompareDigests(digests):
+                await self._round.comparer.compare_digests(digests)
+            case p.RequireValues(since):
+                node.require_values(since)
             case p.Discard(step):
                 self._discard(step)
             case p.AwaitOwnParts():
@@ -138,8 +142,8 @@ class PeerConnection(contextlib.AsyncExitStack):
             await self._node.files.pull(link)
 
     def _discard(self, step: m.Step) -> None:
-        self._round.state.refused.add(step)
-        self._node.buffers.discard([step])
+        self._round.state.refused.add(step.version)
+        self._node.buffers.discard([step, step.with_values()])
 
     @property
     def _round(self) -> Round:

@@ -22,6 +22,7 @@ from ..format.messages import (
     Step,
     Version,
 )
+from .digests import Digest
 
 
 class Inventory(Struct, frozen=True, array_like=True):
@@ -70,6 +71,7 @@ class Stock(Struct, frozen=True):
     """The last epoch, less the serial of its round."""
     maybe_stored: Version | None
     files_digest: str
+    digests: set[Digest]
 
 
 class Download(Request, frozen=True):
@@ -130,6 +132,7 @@ class Hold(Request, frozen=True):
 class Held(Struct, frozen=True):
     sizes: list[tuple[Key, int]]
     is_leaving: bool
+    digests: list[Digest]
 
 
 class Copied(Request, frozen=True):
@@ -140,6 +143,17 @@ class Copied(Request, frozen=True):
 
 class Discard(Request, frozen=True):
     step: Step
+
+
+# Small values.
+
+
+class CompareDigests(Request, frozen=True):
+    digests: list[Digest]
+
+
+class RequireValues(Request, frozen=True):
+    since: Version
 
 
 # Uploads.
@@ -199,4 +213,5 @@ OpeningRequest = AskOpening | Survey | Download
 PartRequest = Fetch | Outline | Preview | AwaitOwnParts | Copy | Keep | Hold | Copied | Discard
 UploadRequest = ExpectUpload | Upload | Inspect | Flush | Persist
 PeerFileRequest = ListFiles | FetchFile | PullFiles | UploadFile
-PeerRequest = OpeningRequest | PartRequest | UploadRequest | PeerFileRequest | Compare | FindStep
+ComparisonRequest = Compare | CompareDigests | RequireValues
+PeerRequest = OpeningRequest | PartRequest | UploadRequest | PeerFileRequest | ComparisonRequest | FindStep

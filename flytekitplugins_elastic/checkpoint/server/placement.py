@@ -45,7 +45,7 @@ class Placement:
             return self.own_parts(node, step)
         ranks = self.ranks_of(node)
         block = range(*(edge * step.world_size // self.world_size for edge in (ranks.start, ranks.stop)))
-        return [key for key in step.ranked_parts(block) if key.kind == "shard"] + [Key(step, "state")]
+        return [key for key in step.ranked_parts(block) if key.kind != "rank"] + [Key(step, "state")]
 
 
 class Census:

@@ -55,6 +55,7 @@ class Round:
         opening.adopt(node, state, decision)
         restore = self.restore = Restore(node, state, decision)
         state.start("prefetch", restore.prefetch)
+        state.start("digests", self.comparer.send_digests)
         state.start("files", partial(self._share_files, decision))
         if peers.own == 0 and peers.successors:
             state.start("copies", partial(copier.copy_steps, node, state))

@@ -7,9 +7,12 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...threads import in_thread
 from ..format import messages as m
 from .buffers import Buffer
+from .digests import digest_of
 from .link import Link
 from .restore import Restore
 from .service import Service
@@ -46,8 +49,10 @@ class WorkerConnection(contextlib.AsyncExitStack):
                 await link.answer(self._node.epoch)
             case m.Release():
                 await link.answer()
-            case m.Compare() | m.Persist():
+            case m.Compare():
                 await link.answer(await link.keep_waiting(peers.ask(0, request, Any)))
+            case m.Persist(step, name):
+                await link.answer(await link.keep_waiting(peers.ask(0, m.Persist(self._node.named(step), name), Any)))
             case m.PutFile() | m.DeleteFile() | m.OpenFile() | m.ListFiles():
                 await self._handle_file(request)
             case _:
@@ -77,9 +82,13 @@ class WorkerConnection(contextlib.AsyncExitStack):
             buffer = self._writes.enter_context(node.buffers.writing(step.key(kind, rank), len(contents)))
             os.pwrite(buffer.fd, contents, 0)
         self._writes.close()
-        node.note_saved(self._state, step, rank)
+        if (named := node.named(step)) != step:
+            node.buffers.rename(node.named)
+        elif "values" in request.small_parts:
+            self._state.new_digests.add(digest_of(step, request.small_parts["values"]))
+        node.note_saved(self._state, named, rank)
         restore.end_visits()
-        if step.has_ranked_parts:
+        if request.wants_answer:
             if node.holds_saves_back:
                 await self._link.keep_waiting(node.changes.until(lambda: not node.holds_saves_back))
             await self._link.answer()
@@ -88,6 +97,8 @@ class WorkerConnection(contextlib.AsyncExitStack):
         link, state = self._link, self._state
         if isinstance(request, m.FindResume | m.FindStep) and request.saved:
             await link.keep_waiting(self._await_siblings(request.saved))
+        if isinstance(request, m.Borrow | m.Outline | m.Preview) and not getattr(request, "folder", None):
+            request = replace(request, key=request.key.of(self._node.named(request.key.step)))
         match request:
             case m.FindResume(saved):
                 await link.answer(restore.in_memory(saved))

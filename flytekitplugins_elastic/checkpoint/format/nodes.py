@@ -1,0 +1,54 @@
+"""Walks over the nodes of a skeleton, without building the value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .builder import tag_of
+from .tree import MAPPINGS, SEQUENCES, SETS
+
+Visit = Callable[[Any], Any]
+
+ARRAYS = ("sparse", "ndarray", "numpy_scalar", "bytes", "bytearray")
+"""Single values whose data is in tensors."""
+
+
+def with_children(node: Any, visit: Visit, visit_key: Visit | None = None) -> Any:
+    """A copy of the node, with what `visit` gives for each node in it. `visit_key` is for keys and members of sets."""
+
+    def each(nodes: list[Any], function: Visit) -> list[Any]:
+        return [function(child) if type(child) is list else child for child in nodes]
+
+    tag = tag_of(node)
+    if tag in MAPPINGS:
+        return [tag, each(node[1], visit_key or visit), each(node[2], visit), *each(node[3:], visit)]
+    if tag in SEQUENCES or tag in SETS:
+        return [tag, each(node[1], visit if tag in SEQUENCES else visit_key or visit), *node[2:]]
+    if tag == "instance":
+        return [tag, node[1], *each(node[2:3], visit), node[3], each(node[4], visit)]
+    if tag in ARRAYS:
+        first = 1 if tag.startswith("byte") else 3
+        return [*node[:first], *each(node[first:], visit)]
+    return node
+
+
+def with_tensors(node: Any, replace: Callable[[int], Any]) -> Any:
+    """A copy of the node, with what `replace` gives for each tensor's index."""
+    if tag_of(node) == "tensor":
+        return replace(node[0])
+    return with_children(node, lambda child: with_tensors(child, replace))
+
+
+def tensors_in(node: Any) -> list[int]:
+    found: list[int] = []
+    with_tensors(node, found.append)
+    return found
+
+
+def without_keys(node: Any, unwanted: Collection[Any]) -> Any:
+    """A mapping less some of its keys. Any other node stays as it is."""
+    if not unwanted or tag_of(node) not in MAPPINGS:
+        return node
+    pairs = [pair for pair in zip(node[1], node[2], strict=True) if pair[0] not in unwanted]
+    return [node[0], [key for key, _ in pairs], [item for _, item in pairs], *node[3:]]
