@@ -49,7 +49,10 @@ MAX_NOTES = 100
 
 
 def render(timeline: Timeline, curves: Curves) -> str:
-    rest = (section(timeline) for section in (_lanes, _rounds, _stragglers, _exclusions, _stored, _logs, _cause))
+    rest = (
+        section(timeline)
+        for section in (_lanes, _rounds, _divergences, _stragglers, _exclusions, _stored, _logs, _cause)
+    )
     sections = [_figures(timeline), charts.training(timeline, curves), *rest]
     return f'{_STYLE}<div class="elastic">{"".join(sections)}</div>'
 
@@ -158,6 +161,10 @@ def _stored(timeline: Timeline) -> str:
 def _logs(timeline: Timeline) -> str:
     where = f"<code>{escape(timeline.logs or '')}</code>"
     return f"<h2>Logs</h2><p>Each rank's output for each round is in {where}</p>" if timeline.logs else ""
+
+
+def _divergences(timeline: Timeline) -> str:
+    return _notes("Diverged steps", timeline.divergences, timeline)
 
 
 def _stragglers(timeline: Timeline) -> str:

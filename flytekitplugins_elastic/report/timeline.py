@@ -45,6 +45,7 @@ class Timeline:
         self.rounds = _rounds(events)
         self.exclusions = [event for event in events if event.kind == "excluded"]
         self.stragglers = [event for event in events if event.kind == "straggler"]
+        self.divergences = [event for event in events if event.kind == "diverged"]
         self.logs = next((event.uri for event in events if event.kind == "begin"), None)
         in_store = (event for event in reversed(events) if event.kind in ("stored", "resumed") and event.uri)
         self.stored = next(in_store, None)

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from flytekitplugins_elastic.engine.protocol import leader
 from flytekitplugins_elastic.engine.protocol.leader_io import LeaderRules
 from flytekitplugins_elastic.engine.protocol.messages import (
+    Failure,
     JobCounters,
     Node,
     NodeStatus,
@@ -14,7 +15,7 @@ from flytekitplugins_elastic.engine.protocol.messages import (
     Stage,
     View,
 )
-from flytekitplugins_elastic.engine.protocol.roll_call import Answered
+from flytekitplugins_elastic.engine.protocol.roll_call import Answered, Lost
 from flytekitplugins_elastic.engine.protocol.timers import Now
 
 RULES = LeaderRules(2, 3, 3, max_restarts=3, join_timeout=5, last_call=30, silence=10)
@@ -53,3 +54,19 @@ def test_a_node_without_gpus_has_a_place_only_in_a_job_without_gpus():
     assert members_after(both[:1], both[1:], [ready(0, "cpu", "second")]) == [1], "it came first, and makes way"
     remembers = JobCounters().after(View(uses_gpus=True))
     assert members_after([ready(0, "cpu", counters=remembers)]) == [], "it has taken a GPU job over"
+
+
+def test_a_last_step_that_is_not_stored_fails_the_job_unless_a_node_has_gone_with_a_part():
+    rules, failure = replace(RULES, expected_nodes=2, max_nodes=2), Failure("setup", "not stored", 0)
+
+    def view_after(*events):
+        nodes = [ready(0, None), ready(1, None)]
+        done = [replace(report, status=replace(report.status, stage=Stage.DONE)) for report in nodes]
+        failed = replace(nodes[0], status=NodeStatus(Stage.FAILED, nodes[0].status.offer, failure))
+        state = leader.begin(rules, "0")
+        for second, step in enumerate(([*nodes, Answered("1")], done, [failed], events, [], [])):
+            state, _ = leader.step(rules, state, step, Now(second, 0))
+        return state.view.phase, state.view.cause
+
+    assert view_after() == (Phase.CLOSING, failure)
+    assert view_after(Lost("1")) == (Phase.STOPPING, None)

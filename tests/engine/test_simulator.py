@@ -21,6 +21,7 @@ def test_the_promises_hold():
         "exception",
         "exit",
         "hang",
+        "setup",
         "timeout",
         "no pod is left",
     }

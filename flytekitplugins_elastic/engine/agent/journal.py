@@ -24,7 +24,13 @@ CURVE_INTERVAL = 60.0
 """How often the report of a long run is published when only its curves have changed."""
 RECORD_TIMEOUT = 10.0
 MAX_READINGS = 60
-_VERBS = {"checkpoint": "saved", "resumed": "resumed from", "stored": "stored"}
+_NEWS = {
+    "checkpoint": "saved step {}",
+    "resumed": "resumed from step {}",
+    "stored": "stored step {}",
+    "diverged": "step {} has NaN or infinity where earlier steps had none, so the job goes back to before that",
+}
+_OPENING_NEWS = ("resumed", "diverged")
 
 
 class Journal:
@@ -58,7 +64,7 @@ class Journal:
             if exclusion not in before.excluded:
                 text = shorten(f"{exclusion.name} is excluded: {exclusion.why}", MAX_MESSAGE)
                 self._record(Event("excluded", time.time(), text, view.round, (exclusion.name,)), logging.WARNING)
-        if view.phase.is_ending and not before.phase.is_ending:
+        if view.phase.is_ending and (not before.phase.is_ending or (view.cause and not before.cause)):
             text = "the job failed" if view.cause else "all workers finished"
             self._record(Event("end", time.time(), text, view.round, failure=view.cause))
         if view.phase is Phase.RUNNING and not same_round:
@@ -86,10 +92,10 @@ class Journal:
         self._record(Event("straggler", time.time(), text, self._view.round, (host,), straggler=found), logging.WARNING)
 
     def note_step(self, kind: NewsKind, step: int, uri: str | None, tier: Tier | None) -> None:
-        text = f"{_VERBS[kind]} step {step}" + (f" at {uri}" if uri else "")
+        text = _NEWS[kind].format(step) + (f" at {uri}" if uri else "")
         self._unrecorded[kind] = Event(kind, time.time(), text, self._view.round, step=step, uri=uri, tier=tier)
         now = time.monotonic()
-        if kind == "resumed" or now - self._last_recorded_save > max(1, (now - self._began) / CHECKPOINT_MARKS):
+        if kind in _OPENING_NEWS or now - self._last_recorded_save > max(1, (now - self._began) / CHECKPOINT_MARKS):
             self._record_last_save()
 
     async def settle(self) -> None:
@@ -126,7 +132,7 @@ class Journal:
     def _record_last_save(self) -> None:
         for kind in list(self._unrecorded):
             self._record(self._unrecorded.pop(kind), logging.DEBUG)
-            if kind != "resumed":
+            if kind not in _OPENING_NEWS:
                 self._last_recorded_save = time.monotonic()
 
     def _record(self, event: Event, level: int = logging.INFO) -> None:

@@ -41,6 +41,7 @@ class Event(Message, frozen=True):
         "checkpoint",
         "resumed",
         "stored",
+        "diverged",
         "straggler",
         "stop",
         "excluded",

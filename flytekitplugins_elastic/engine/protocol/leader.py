@@ -307,6 +307,11 @@ class _Turn:
         writer = self.reports.get(self.view.writer)
         if writer and writer.status.stage is Stage.STORING and not self._awaits_the_arbiter():
             self._change(phase=Phase.STORING)
+        elif writer and writer.status.stage is Stage.FAILED and not self.view.cause:  # The last step is not stored.
+            if lost := tuple(m.node.name for m in self.view.members if m.node.id in self.view.dropped):
+                self._stop(Stop("lost", lost))  # It may have taken a part of that step along.
+            elif self._has_lasted("symptom", SYMPTOM_PATIENCE):
+                self._change(cause=writer.status.failure)
 
     def _strike(self, cause: Failure) -> None:
         """Excludes a node that has the first cause twice running, with no progress between."""

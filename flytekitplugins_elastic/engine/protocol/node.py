@@ -85,8 +85,8 @@ class _Turn:
                     state.failure, state.stacks = failure, stacks or state.stacks
             case io.HandedOver():
                 state.handing_over = Progress.DONE
-            case io.Flushed():
-                state.flushing = Progress.DONE
+            case io.Flushed(failure):
+                state.flushing, state.flush_failure = Progress.DONE, failure
             case io.Converted():
                 state.writing = Writing.ASKING
                 self._post(NodeStatus(Stage.STORING, state.status.offer))
@@ -163,7 +163,8 @@ class _Turn:
                 self._post(NodeStatus(Stage.HALTED, state.status.offer))
         elif state.seat.is_invited(view):
             state.seat, state.workers = Seat(state.seat.offer, view.round_id), Workers.RUNNING
-            state.flushing = Progress.NOT_BEGUN  # The job may have been about to end, and have lost its writer.
+            # The job may have been about to end, and have lost its writer.
+            state.flushing, state.flush_failure = Progress.NOT_BEGUN, None
             self.actions.append(io.StartWorkers(view, state.seat.offer))
             self._post(NodeStatus(Stage.RUNNING, state.seat.offer))
             self._look_out()
@@ -177,8 +178,10 @@ class _Turn:
             return
         if view.phase is Phase.CLOSED:
             self._leave(io.Exit("failed" if view.cause else "succeeded", view.cause))
-        elif view.writer == self.rules.node_id:
+        elif view.writer == self.rules.node_id and (view.cause or not state.flush_failure):
             self._convert(view.cause)
+        elif view.writer == self.rules.node_id and state.status.stage is not Stage.FAILED:
+            self._post(NodeStatus(Stage.FAILED, state.status.offer, state.flush_failure))
 
     def _convert(self, verdict: Failure | None) -> None:
         if self.state.exit is None:

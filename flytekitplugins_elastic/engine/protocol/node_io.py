@@ -73,7 +73,8 @@ class Flush(Message, frozen=True):
 
 
 class Flushed(Message, frozen=True):
-    pass
+    failure: Failure | None = None
+    """It matters only to a job that would succeed without its last step."""
 
 
 class Convert(Message, frozen=True):

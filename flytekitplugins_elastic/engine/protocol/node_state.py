@@ -68,6 +68,7 @@ class NodeState(Struct):
     """With `failure`, how the last round's workers fared. The next offer carries both."""
 
     flushing: Progress = Progress.NOT_BEGUN
+    flush_failure: Failure | None = None
     writing: Writing = Writing.NOT_BEGUN
     verdict: Failure | None = None
     """The error that this node writes, if it writes one."""

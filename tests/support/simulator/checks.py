@@ -16,7 +16,7 @@ class Checks:
         self.faults, self.failed_rounds, self.ambushes = [], set(), []
         self.trouble = 0
         """The summed length of the faults that pass."""
-        self._members, self._unexplained_since, self._flushed = {}, {}, set()
+        self._members, self._unexplained_since, self._flushed = {}, {}, {}
         self._has_named_its_outage = set()
         self.safe = None
         """The last step that was copied, and the pods that it was copied among."""
@@ -35,11 +35,11 @@ class Checks:
         if isinstance(event, View):
             self._check_view(event)
         elif isinstance(event, io.Flushed):
-            self._flushed.add(pod)
+            self._flushed[pod] = event.failure
         self._check_waiting(pod, actions)
         for action in actions:
             if isinstance(action, io.StartWorkers | io.MakeOffer):
-                self._flushed.discard(pod)
+                self._flushed.pop(pod, None)
                 assert not (pod.workers and pod.workers.is_running), "the last round's workers still run"
                 assert not pod.holds_memory, "a round starts before the last one's memory is free"
             elif isinstance(action, io.StopWorkers) and set(self.faults) == {"evict"} and pod.state.exit is None:
@@ -86,7 +86,10 @@ class Checks:
             states = [worker.state for worker in result.workers.values()]
             assert result.workers[0].pod is pod, "the outputs are not rank 0's"
             assert pod in self._flushed or not job.is_lasting, "the outputs are stored before the last checkpoint"
+            assert not self._flushed.get(pod), "the job succeeds without its last checkpoint"
             assert states == ["done"] * len(result.view.members), "outputs of a round that did not finish"
+        elif "last step is not stored" in result.message:
+            assert job.is_lasting, "a job fails for a step that nothing would have read"
         elif result.kind == "timeout" or re.search("bad input|died 3 times|SIGKILL does not end", result.message):
             # A stall can keep a leader from hearing in time that the stuck worker has ended.
             seems_stuck = "SIGKILL does not end" in result.message and "stall" in self.faults

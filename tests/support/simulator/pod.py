@@ -197,9 +197,12 @@ class Pod:
         self.tell(io.HandedOver())
 
     def _flush(self):
+        failure = None
         if self.workers and self._reaches_sink() and not self.job.is_sink_full:
             self.workers.round.checkpoints.flush(self)
-        self.tell(io.Flushed())
+        elif self.workers and self.job.is_sink_full:
+            failure = Failure("setup", "the last step is not stored", self.now().wall, recoverable=True)
+        self.tell(io.Flushed(failure))
 
     def _claim(self):
         job, is_first = self.job, None
