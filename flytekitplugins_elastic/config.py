@@ -101,6 +101,8 @@ class Elastic:
     """A URI or a folder where checkpoints outlive the execution. It may hold `{inputs.NAME}`."""
     log_dir: str | os.PathLike[str] | None = None
     """A folder that keeps each rank's output for each round. On a cluster, it is also stored with the task."""
+    may_change: Sequence[str] = ()
+    """The inputs, or a script's flags, that may differ from those that the run at `checkpoint_path` began with."""
 
     _subclass_hooks: ClassVar[list[Callable[[type[Elastic]], None]]] = []
 
@@ -261,7 +263,7 @@ def check_rdzv_configs(backend: str, configs: Mapping[str, Any]) -> None:
         )
     for key in configs:
         if key not in known:
-            raise ValueError(f"rdzv_configs has no key {key!r} for the {backend} backend: {_suggest(key, known)}.")
+            raise ValueError(f"rdzv_configs has no key {key!r} for the {backend} backend: {suggest(key, known)}.")
     for key, choices in (("store_type", ("tcp",)), ("protocol", ("http", "https"))):
         if configs.get(key, choices[0]) not in choices:
             _refuse(f"rdzv_configs[{key!r}]", configs[key], f"use {_choices(choices)}")
@@ -281,7 +283,7 @@ def check(config: Elastic) -> None:
     if config.hang_timeout is not None:
         _seconds("hang_timeout", config.hang_timeout)
     if config.start_method not in START_METHODS:
-        _refuse("start_method", config.start_method, _suggest(config.start_method, START_METHODS))
+        _refuse("start_method", config.start_method, suggest(config.start_method, START_METHODS))
     if not _is_collection(config.preload, lambda name: isinstance(name, str) and _is_module_name(name)):
         _refuse("preload", config.preload, 'use a tuple of module names, such as ("transformers",)')
     if config.preload and config.start_method not in ("warm", "forkserver"):
@@ -291,6 +293,10 @@ def check(config: Elastic) -> None:
     check_bool("increase_shared_mem", config.increase_shared_mem)
     if config.checkpoint_path is not None:
         _check_checkpoint_path(config.checkpoint_path)
+    if not _is_collection(
+        config.may_change, lambda name: isinstance(name, str) and re.fullmatch(r"-*\w[\w.+-]*", name)
+    ):
+        _refuse("may_change", config.may_change, 'use a list with one name in each item, such as ["steps"]')
     if (path := config.log_dir) is not None and (not _is_path(path) or re.match(r"\w\w+:/", os.fspath(path))):
         _refuse("log_dir", path, 'use a local folder, such as "logs". On a cluster it is stored with the task')
     if path is not None and "{inputs." in os.fspath(path):
@@ -370,7 +376,7 @@ def _choices(words: Collection[str]) -> str:
     return " or ".join(map(repr, words))
 
 
-def _suggest(word: object, known: Sequence[str]) -> str:
+def suggest(word: object, known: Sequence[str]) -> str:
     return f"use {_choices(difflib.get_close_matches(str(word), known, n=1) or known)}"
 
 

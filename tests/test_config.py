@@ -42,6 +42,8 @@ from flytekitplugins_elastic.config import Endpoint, NodeRange, Timeouts
         ({"checkpoint_path": "s3://"}, "use a URI or a folder"),
         ({"checkpoint_path": " "}, "use a URI or a folder"),
         ({"increase_shared_mem": "no"}, "increase_shared_mem='no' is not valid: use True or False"),
+        ({"may_change": "steps"}, 'such as ["steps"]'),
+        ({"may_change": ["steps,lr"]}, "one name in each item"),
         ({"hang_timeout": True}, "hang_timeout=True"),
         ({"rdzv_configs": {"is_host": "maybe"}}, "rdzv_configs['is_host']='maybe'"),
         ({"rdzv_backend": "static", "rdzv_configs": {"rank": "first"}}, "rdzv_configs['rank']='first'"),

@@ -13,16 +13,27 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ..checkpoint.format.location import BlobLocation, Claimant, UploadPolicy
 from ..cluster.operator import OperatorEnvironment
-from ..config import BUILT_IN_BACKENDS, LONGEST_WAIT, Elastic, NodeRange, check_rdzv_configs, parse_count, parse_nproc
+from ..config import (
+    BUILT_IN_BACKENDS,
+    LONGEST_WAIT,
+    Elastic,
+    NodeRange,
+    check_rdzv_configs,
+    parse_count,
+    parse_nproc,
+    parse_switch,
+)
 from ..cuda import count_gpus
 from ..log import logger
 from ..sockets import LOOPBACK, free_port
 from .agent.environment import count_workers, node_environment
 from .agent.local_etcd import find_etcd
+from .checkpoint_path import Run
 from .output import Output
 from .secret import SECRET, SecretFile, command_digest, given_secret, new_secret
 from .spec import JoinSpec, NodeSetupError, Spec
@@ -72,11 +83,13 @@ class Setting:
     def shared(self, name: str) -> BlobLocation | None:
         return BlobLocation(self.filesystem, f"{self.shared_prefix.rstrip('/')}/{name}") if self.shared_prefix else None
 
-    def lasting(self, path: str | None, job_id: str) -> BlobLocation | None:
+    def lasting(self, run: Run | None, job_id: str) -> BlobLocation | None:
         """A retry has another job id, and its checkpoint folders show which job it follows."""
+        if run and self.attempt and "://" not in run.folder:
+            _mind_own_disk(run.folder)
         own = self.checkpoints if self.attempt else None
         claimant = Claimant(job_id, own.folder, own.previous) if own else Claimant(job_id)
-        return BlobLocation(self.filesystem, path, claimant=claimant) if path else None
+        return BlobLocation(self.filesystem, run.folder, claimant=replace(claimant, inputs=run.inputs)) if run else None
 
 
 @dataclass(frozen=True)
@@ -146,8 +159,8 @@ def as_one_node(setting: Setting, operator: OperatorEnvironment, job_id: str, co
             nodes, parse_count("rdzv_configs['rank']", configs["rank"]) if "rank" in configs else number
         )
     hosts_store = number == 0 if backend == "static" or operator.pod_name else None
-    if "is_host" in configs:
-        hosts_store = str(configs["is_host"]).lower() in ("1", "true", "t", "yes", "y")
+    if "is_host" in configs and backend in BUILT_IN_BACKENDS:
+        hosts_store = parse_switch("rdzv_configs['is_host']", configs["is_host"])
     store = replace(setting, shared_prefix=os.environ.get(SHARED_FOLDER) or setting.shared_prefix)
     join = JoinSpec(
         job_id=job_id,
@@ -318,6 +331,12 @@ def _output(setting: Setting, join: JoinSpec) -> Output:
 
 def _temporary_path(kind: str) -> str:
     return os.path.join(tempfile.gettempdir(), f"flyte-elastic-{kind}-{uuid.uuid4().hex}")
+
+
+def _mind_own_disk(folder: str) -> None:
+    nearest = next(path for path in (Path(folder), *Path(folder).parents) if os.path.exists(path))
+    if nearest.stat().st_dev == os.stat("/").st_dev:
+        logger.warning("checkpoint_path %s is on no volume, so it ends with this pod: use a URI, or mount one", folder)
 
 
 def _mind_shared_memory() -> None:

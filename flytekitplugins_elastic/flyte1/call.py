@@ -12,6 +12,7 @@ from flytekit.core.context_manager import FlyteContext, OutputMetadata
 from flytekit.deck.deck import Deck, TimeLineDeck
 from flytekit.exceptions.user import FlyteRecoverableException
 
+from ..engine.checkpoint_path import Run
 from ..engine.worker.failures import Recoverable
 from .agent_files import export_agent_files
 from .context import WorkerContext
@@ -43,7 +44,7 @@ class Call:
     function: Callable[..., Any]
     inputs: dict[str, Any]
     context: WorkerContext
-    checkpoint_path: str | None = None
+    run: Run | None = None
     file_outputs: tuple[bool, ...] = ()
     directories: OutputDirectories | None = None
     output_types: tuple[Any, ...] = ()

@@ -88,7 +88,7 @@ class ElasticScript(ElasticTask, PythonInstanceTask[Elastic]):
             outputs = {name: (place, made.get(name)) for name, place in places.items()}
             return _run, {"program": program, "templates": self._args, "values": values, "outputs": outputs}
 
-        self.run_on_workers(inputs, prepare, directories)
+        self.run_on_workers(inputs, prepare, directories, self._args)
         collected = [_collect(output, str(values[f"outputs.{output.var}"])) for output in self._outputs]
         return tuple(collected) if len(collected) > 1 else next(iter(collected), None)
 

@@ -57,6 +57,6 @@ def work_of(setting: Setting, placement: Placement, prepare: Callable[[], Call])
         return (call := prepare())
 
     def locate() -> BlobLocation | None:
-        return setting.lasting(call.checkpoint_path if call else None, placement.spec.join.job_id)
+        return setting.lasting(call.run if call else None, placement.spec.join.job_id)
 
     return Work(prepare_if_fit, share_downloads, locate, lambda: call and call.directories)

@@ -57,7 +57,7 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         self._variants: dict[str, Any] = {}
         # Version 1 selects the Kubeflow form of `custom`.
         super().__init__(task_config=task_config, task_type_version=1, **kwargs)
-        checkpoint_path.check(task_config, self.python_interface.inputs)
+        checkpoint_path.check(task_config, self.python_interface.inputs, self.is_program)
         shipping.ship_this_package()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +71,7 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         """The same task under another config, and under a name of its own."""
         original, encoded = self._original, overrides.encode(config)
         if encoded not in self._variants:
-            checkpoint_path.check(config, self.python_interface.inputs)
+            checkpoint_path.check(config, self.python_interface.inputs, self.is_program)
             variant = self._variants[encoded] = copy.copy(original)
             variant.config = config
             digest = hashlib.sha256(encoded.encode()).hexdigest()[:8]
@@ -110,18 +110,19 @@ class ElasticTask(internals.GuardedConfig, PythonAutoContainerTask[Elastic]):  #
         inputs: dict[str, Any],
         prepare: Callable[[], tuple[Callable[..., Any], dict[str, Any]]],
         declared: Sequence[Place] | None = None,
+        arguments: Sequence[str] | None = None,
     ) -> Any:
         """`prepare` gives the function that each worker calls, and its arguments. It may fill `declared`.
 
-        Those are the output directories, for a function that does not return them.
+        Those are the output directories, for a function that does not return them. `arguments` are a script's.
         """
         ctx = FlyteContextManager.current_context()
         self._take_over_pod(ctx)  # A map task calls `execute` directly.
 
         def prepare_call() -> Call:
-            path = checkpoint_path.resolve(self._facts(ctx).config, inputs)
+            run = checkpoint_path.resolve(self._facts(ctx).config, inputs, arguments)
             context, outputs = WorkerContext.capture(ctx), self.python_interface.outputs
-            call = Call(*prepare(), context, path, file_outputs(outputs))
+            call = Call(*prepare(), context, run, file_outputs(outputs))
             if not any(map(may_hold_directories, outputs.values())):
                 return call
             record = ctx.file_access.get_random_local_path()

@@ -42,6 +42,7 @@ class Elastic:
     log_ranks: Collection[int] | None = None
     checkpoint_path: str | os.PathLike[str] | None = None
     log_dir: str | os.PathLike[str] | None = None
+    may_change: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.shared_options()

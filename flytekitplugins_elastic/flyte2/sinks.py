@@ -47,17 +47,17 @@ class PodSink(TabReporter):
     def __init__(self, task: Task, context: TaskContext, setting: Setting, join: JoinSpec) -> None:
         super().__init__(task, setting)
         self._task, self._context, self._setting, self._join = task, context, setting, join
-        self._checkpoint_path: str | None = None
+        self._run: checkpoint_path.Run | None = None
         self._artifacts: Any = None
         self._file = "", b""
 
     def convert_inputs(self) -> Call:
         inputs, self._artifacts = asyncio.run(internals.read_inputs(self._context, self._task.interface))
-        self._checkpoint_path = checkpoint_path.resolve(self._setting.config, inputs)
+        self._run = checkpoint_path.resolve(self._setting.config, inputs)
         return Call.of(self._task.func, inputs, self._context)
 
     def locate_checkpoints(self) -> BlobLocation | None:
-        return self._setting.lasting(self._checkpoint_path, self._join.job_id)
+        return self._setting.lasting(self._run, self._join.job_id)
 
     def convert(self, outcome: Outcome) -> None:
         if outcome.failure:

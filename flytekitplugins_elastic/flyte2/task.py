@@ -82,10 +82,10 @@ class ElasticTask(AsyncFunctionTaskTemplate[Any, Any, Any]):
             placement.check_fitness()
             call = inspect.signature(self.func).bind(*args, **kwargs)
             call.apply_defaults()
-            path = checkpoint_path.resolve(setting.config, call.arguments)
+            run = checkpoint_path.resolve(setting.config, call.arguments)
             work = Work(
                 partial(Call.of, self.func, dict(call.arguments), given or _local_context(self.name)),
-                locate=partial(setting.lasting, path, placement.spec.join.job_id),
+                locate=partial(setting.lasting, run, placement.spec.join.job_id),
             )
             outcome = engine.run(placement.spec, work, reporter := TabReporter(self, setting, is_direct_call=not given))
         except NodeSetupError as error:

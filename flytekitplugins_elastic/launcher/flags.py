@@ -52,6 +52,8 @@ def new_parser() -> argparse.ArgumentParser:
         given = os.environ.get(variable := f"PET_{name.replace('-', '_').upper()}")
         if default is False:
             options |= {"action": "store_true", "default": parse_switch(variable, given or False)}
+        elif default == []:
+            options |= {"action": "append", "default": [given] if given else []}
         else:
             options |= {"default": given or default, "metavar": options.get("metavar", name.rpartition("-")[2].upper())}
         group.add_argument(*spellings, help=text, **options)
@@ -85,6 +87,12 @@ def new_parser() -> argparse.ArgumentParser:
     group = parser.add_argument_group("options of its own")
     add("min-nodes", "Lets a job whose --nnodes is a count go on with this many.", metavar="N")
     add("checkpoint-path", "A URI or a folder where checkpoints are stored, and resumed from.")
+    add(
+        "may-change",
+        "The script's flags that may differ from those that the run began with, as a,b.",
+        [],
+        metavar="FLAGS",
+    )
     add("hang-timeout", "Seconds without progress after which a worker counts as failed.")
     add("preload", "Modules for the warm process to import, as a,b.", "", metavar="MODULES")
     add("report", "An HTML file that the node with rank 0 keeps up to date.", metavar="FILE")

@@ -17,7 +17,7 @@ from pathlib import Path
 from ..checkpoint.format.location import any_filesystem
 from ..cluster.operator import OperatorEnvironment
 from ..config import LONGEST_WAIT, Elastic, NodeRange, parse_count
-from ..engine import Spec, Work
+from ..engine import Spec, Work, checkpoint_path
 from ..engine.agent.local_etcd import find_etcd
 from ..engine.placement import SHARED_FOLDER, Placement, Setting, as_one_node, as_whole_job
 from ..engine.secret import SECRET, new_secret
@@ -43,6 +43,7 @@ def job_of(flags: argparse.Namespace, words: Sequence[str]) -> tuple[Spec, Work]
         hang_timeout=flags.hang_timeout,
         preload=tuple(filter(None, flags.preload.split(","))),
         checkpoint_path=flags.checkpoint_path,
+        may_change=[name.strip() for given in flags.may_change for name in given.split(",") if name.strip()],
     )
     if (program.form, config.start_method) == ("executable", "warm"):  # It would import torch for nothing.
         config = replace(config, start_method="forkserver")
@@ -53,8 +54,7 @@ def job_of(flags: argparse.Namespace, words: Sequence[str]) -> tuple[Spec, Work]
         join = join.with_grace(min(parse_count("--shutdown-timeout", flags.shutdown_timeout), LONGEST_WAIT))
     # Two jobs that have no name must not pass for one in a checkpoint_path.
     claimant = join.job_id if flags.rdzv_id or not join.endpoint else f"{join.job_id}@{join.endpoint}"
-    path = flags.checkpoint_path
-    blob = setting.lasting(path and (path.rstrip("/") if "://" in path else os.path.abspath(path)), claimant)
+    blob = setting.lasting(checkpoint_path.of_command_line(config, flags.arguments), claimant)
     output = TorchrunOutput.parse(flags, join.job_id)
     spec = replace(spec, join=join, blob=blob, role=flags.role, output=output, outlasts_setup_errors=True)
     arguments = [*(["--local-rank=${local_rank}"] if flags.pass_local_rank else []), *flags.arguments]

@@ -22,7 +22,7 @@ def test_ctrl_c_and_a_second_run_go_on_and_a_rival_is_refused(tmp_path):
         import torch.distributed as dist
         from flytekitplugins_elastic import checkpoint
 
-        @task(task_config=Elastic(nnodes=2, checkpoint_path="runs/{inputs.name}"))
+        @task(task_config=Elastic(nnodes=2, checkpoint_path="runs/{inputs.name}", may_change=["waits"]))
         def train(name: str, waits: bool) -> int:
             dist.init_process_group("gloo")
             step = (checkpoint.load() or 0) + 1

@@ -10,13 +10,14 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from ...config import parse_positive
+from .inputs import RunInputs
 
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 30.0, 600.0
 BYTES_PER_INTERVAL = 256 << 20
@@ -30,6 +31,8 @@ class Claimant:
     job: str
     attempt: str | None = None
     previous_attempt: str | None = None
+    inputs: RunInputs = field(default_factory=RunInputs)
+    """They have to be those that the run in the folder was started with."""
 
 
 @dataclass(frozen=True)

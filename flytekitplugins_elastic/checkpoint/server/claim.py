@@ -13,6 +13,7 @@ from ...log import logger
 from ..format.location import Claimant
 from ..format.messages import CheckpointError
 from .blob import BlobStore, patiently
+from .run_record import RunRecord
 
 RENEWAL_INTERVAL, LAPSE = 5.0, 20.0
 _NAME = re.compile(r"claim-(\d+)\.json")
@@ -36,7 +37,10 @@ class Claim:
 
     async def acquire(self) -> None:
         """A claim that is renewed while this waits for it to lapse belongs to a live job."""
+        record = RunRecord(self._blob, self._folder, self._claimant.inputs)
+        await patiently(record.verify)
         await patiently(self._acquire)
+        await patiently(record.keep)
 
     async def renew(self) -> None:
         """Raises if another job has taken over, so it also guards each change to the folder."""

@@ -5,6 +5,7 @@ It has a loop and a thread of its own, since it moves gigabytes, and since a pro
 
 from __future__ import annotations
 
+import asyncio
 import os
 import secrets
 import socket
@@ -17,6 +18,7 @@ from typing import Any
 
 import msgspec
 
+from ...log import logger
 from ...sockets import listen
 from ...threads import LoopThread
 from ..format.location import BlobLocation, UploadPolicy
@@ -30,6 +32,8 @@ from .service import Service
 from .worker_connection import WorkerConnection
 
 ADDRESS_VARIABLE = "FLYTE_ELASTIC_CHECKPOINT_SERVER"
+IDLE_NOTICE_DELAY = 900.0
+"""A long job that never saves hears of it then, and not only at its end."""
 
 
 class CheckpointServer:
@@ -61,8 +65,8 @@ class CheckpointServer:
         """The value of `ADDRESS_VARIABLE`, by which workers find this server."""
 
     def use(self, location: BlobLocation) -> Future[None]:
-        """It fails if another job has the folder."""
-        return self._loop.submit(self._service.use(location))
+        """It fails if another job has the folder, or if the run there was started with other inputs."""
+        return self._loop.submit(self._use(location))
 
     def inventory(self) -> Future[Any]:
         """Ends the round, and gives JSON for the other nodes of the next. No worker is running."""
@@ -85,6 +89,7 @@ class CheckpointServer:
 
     def release(self) -> Future[None]:
         """Lets another job have the folder."""
+        self._loop.call(self._warn_if_nothing_is_saved)
         return self._loop.submit(self._service.release())
 
     def close(self) -> None:
@@ -92,6 +97,22 @@ class CheckpointServer:
         self._loop.close()
         self.node.buffers.clear()
         self.node.files.clear()
+
+    async def _use(self, location: BlobLocation) -> None:
+        await self._service.use(location)
+        asyncio.get_running_loop().call_later(IDLE_NOTICE_DELAY, self._warn_if_nothing_is_saved)
+
+    def _warn_if_nothing_is_saved(self) -> None:
+        """Only for a path that the user has chosen, and only on the round's first node."""
+        node = self.node
+        is_first = node.round and node.round.peers.own == 0
+        has_saved = node.buffers.complete or node.stored or node.files.digest()
+        if node.claim and node.catalog and is_first and not has_saved:
+            logger.warning(
+                "this job has stored nothing in %s, since its program has saved no step with checkpoint.save or "
+                "resumable. Files that a program writes by itself, as with torch.save, do not go there",
+                node.catalog.folder,
+            )
 
     async def _inventory(self) -> Any:
         await self._workers.drain()
