@@ -146,8 +146,10 @@ def _local_job_id(rdzv_id: str, task_name: str) -> str:
     return f"{rdzv_id}/{task_name.rpartition('.')[2]}"
 
 
-def as_one_node(setting: Setting, operator: OperatorEnvironment, job_id: str, command: Sequence[str]) -> Placement:
-    """`command` tells this job from others, if it has no name that does."""
+def as_one_node(
+    setting: Setting, operator: OperatorEnvironment, job_id: str, command: Sequence[str], secret: str = ""
+) -> Placement:
+    """`command` tells this job from others, if it has no name that does. `secret` overrules the environment's."""
     config = setting.config
     backend = operator.backend or config.rdzv_backend
     nodes = operator.nodes or NodeRange.parse(config.nnodes)
@@ -173,7 +175,7 @@ def as_one_node(setting: Setting, operator: OperatorEnvironment, job_id: str, co
         hosts_store=hosts_store,
         fails_over=backend == "c10d",
         ledger=store.shared(f"{job_id}.hosts"),
-        secret=_secret(store.shared(f"{job_id}.secret")),
+        secret=secret or _secret(store.shared(f"{job_id}.secret")),
         command=command_digest(command) if command and operator.rdzv_id in (None, "none") else "",
         local_addr=operator.local_addr,
     ).configured(configs, os.environ)

@@ -53,7 +53,7 @@ def job_of(flags: argparse.Namespace, words: Sequence[str]) -> tuple[Spec, Work]
     if flags.shutdown_timeout:
         join = join.with_grace(min(parse_count("--shutdown-timeout", flags.shutdown_timeout), LONGEST_WAIT))
     # Two jobs that have no name must not pass for one in a checkpoint_path.
-    claimant = join.job_id if flags.rdzv_id or not join.endpoint else f"{join.job_id}@{join.endpoint}"
+    claimant = f"{join.job_id}-{join.command[:8]}@{join.endpoint}" if join.command else join.job_id
     blob = setting.lasting(checkpoint_path.of_command_line(config, flags.arguments), claimant)
     output = TorchrunOutput.parse(flags, join.job_id)
     spec = replace(spec, join=join, blob=blob, role=flags.role, output=output, outlasts_setup_errors=True)
@@ -90,9 +90,10 @@ def _program(flags: argparse.Namespace) -> Program:
 
 def _place(flags: argparse.Namespace, words: Sequence[str], setting: Setting, nodes: NodeRange) -> Placement:
     backend, endpoint, job_id = flags.rdzv_backend, flags.rdzv_endpoint, flags.rdzv_id
+    secret = new_secret() if flags.with_etcd else ""
     if flags.with_etcd:
         backend, endpoint, job_id = "etcd-v3", f"http://{LOOPBACK}:{free_port()}", job_id or uuid.uuid4().hex[:8]
-        _announce_etcd(flags, words, endpoint, job_id, secret := new_secret())
+        _announce_etcd(flags, words, endpoint, job_id, secret)
     elif flags.standalone or (nodes.max == 1 and backend in ("static", "c10d")):
         return as_whole_job(setting, job_id if job_id and not flags.standalone else str(uuid.uuid4()))
     elif not job_id and (backend == "etcd-v3" or os.environ.get(SHARED_FOLDER)):
@@ -115,12 +116,13 @@ def _place(flags: argparse.Namespace, words: Sequence[str], setting: Setting, no
     }
     operator = OperatorEnvironment.read(variables, socket.gethostname())
     assert operator is not None, "it has PET_NNODES"
-    placement = as_one_node(setting, replace(operator, rdzv_id=job_id or "none"), job_id or "none", _command(flags))
+    job_id = job_id or "none"
+    placement = as_one_node(setting, replace(operator, rdzv_id=job_id), job_id, _command(flags), secret)
     # A scheduler that gives a count starts that many nodes, and needs each of them to exit with 0.
     is_counted = bool(rank) and ":" not in flags.nnodes and not os.environ.get(SHARED_FOLDER)
     join = replace(placement.spec.join, awaits_every_number=is_counted and nodes.max > 1)
     if flags.with_etcd:
-        join = replace(join, expected_nodes=nodes.min, secret=secret)
+        join = replace(join, expected_nodes=nodes.min)
     return replace(placement, spec=replace(placement.spec, join=join, starts_etcd=flags.with_etcd))
 
 

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -18,9 +19,10 @@ from servers import Etcd, unused_port, wait_for
 from torch.distributed import TCPStore
 
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
-from flytekitplugins_elastic.config import NodeRange, Timeouts
+from flytekitplugins_elastic.config import Elastic, NodeRange, Timeouts
 from flytekitplugins_elastic.engine import JoinSpec
 from flytekitplugins_elastic.engine.cipher import Cipher, ForeignMessageError
+from flytekitplugins_elastic.engine.placement import Setting, place
 from flytekitplugins_elastic.engine.protocol.messages import (
     Failure,
     JobCounters,
@@ -254,7 +256,7 @@ def test_a_given_secret_is_long_enough_and_loses_its_newline():
     assert "hunter2" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("flyte", [1, 2])
+@pytest.mark.parametrize("flyte", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_pods_get_a_secret_through_the_blob_store(new_job, flyte):
     script, job = new_job("1:2", rdzv={"last_call_timeout": 0, "close_timeout": 1})
     job.start(0)
@@ -265,6 +267,30 @@ def test_pods_get_a_secret_through_the_blob_store(new_job, flyte):
     assert job.pods[1].wait() == 1
     assert script.finish().text == "hello from 1"
     assert file.read_text() not in job.logs()
+
+
+def test_launchers_get_a_secret_through_a_shared_folder_and_train_at_their_own_addresses(tmp_path):
+    source = """
+        import os, torch.distributed as dist
+        from flytekitplugins_elastic import checkpoint
+
+        dist.init_process_group("gloo")
+        if (saved := checkpoint.load()) is None:
+            checkpoint.save("state", step=1)
+            dist.barrier()
+            raise SystemExit(1)
+        print("resumed", saved, "with", os.environ["MASTER_ADDR"])
+    """
+    programs.write(tmp_path / "train.py", source, "")
+    options = "--nnodes=2", "--rdzv-id=job", f"--master-port={unused_port()}", "--max-restarts=1"
+    env = {"FLYTE_ELASTIC_SHARED_FOLDER": str(tmp_path / "shared")}
+    with contextlib.ExitStack() as stack:
+        owns = [(f"--node-rank={rank}", f"--local-addr=127.0.0.{2 + rank}") for rank in range(2)]
+        commands = [("flyte-elastic", "run", *options, *own, "train.py") for own in owns]
+        nodes = [stack.enter_context(programs.Program(*each, env=env, cwd=tmp_path)) for each in commands]
+        outputs = [node.finish() for node in nodes]
+    secret = (tmp_path / "shared/job.secret/secret").read_text()
+    assert all("resumed state with 127.0.0.2" in each and secret not in each for each in outputs)
 
 
 class TestDirectories:
@@ -320,9 +346,12 @@ class TestCommandsWithNoName:
             assert "round 2" not in first.finish() and "this job has no secret" in first.output
 
     def test_what_makes_a_command_another(self, tmp_path, monkeypatch):
-        def command(line):
+        def spec(line):
             words = ["--nnodes=2", *line.split()]
-            return job.job_of(flags.parse(words), words)[0].join.command
+            return job.job_of(flags.parse(words), words)[0]
+
+        def command(line):
+            return spec(line).join.command
 
         monkeypatch.chdir(tmp_path)
         for folder, source in (("one", "1"), ("copy", "1"), ("two", "2")):
@@ -332,3 +361,15 @@ class TestCommandsWithNoName:
         others = "one/train.py", "two/train.py", "one/train.py --rank 1", "--checkpoint-path=steps one/train.py"
         assert len(set(map(command, others))) == len(others)
         assert {command(f"--rdzv-id=named {line}") for line in others} == {""}
+        one, two = (spec(f"--checkpoint-path=steps {folder}/train.py").blob.claimant for folder in ("one", "two"))
+        assert one != two
+
+    def test_a_task_that_is_started_by_hand_has_a_command_too(self, monkeypatch):
+        def command(*words):
+            monkeypatch.setattr(sys, "argv", words)
+            return place(Setting("train", Elastic(2), (), fsspec.filesystem)).spec.join.command
+
+        monkeypatch.setenv("PET_RDZV_ENDPOINT", "127.0.0.1:1")
+        assert command("a/wf.py", "--rate=1") == command("b/wf.py", "--rate=1") != command("a/wf.py", "--rate=2")
+        monkeypatch.setenv("PET_RDZV_ID", "named")
+        assert command("wf.py") == ""
