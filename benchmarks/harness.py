@@ -127,9 +127,9 @@ def medians(
     return {name: {side: statistics.median(values) for side, values in by.items()} for name, by in samples.items()}
 
 
-def compare(results: dict[str, dict[str, float]], unit: str = "s") -> None:
+def compare(results: dict[str, dict[str, float]], unit: str = "s", target: float | None = None) -> None:
     for name, sides in results.items():
         figures = "  ".join(f"{side} {value:.4g} {unit}" for side, value in sides.items())
         peer = sides.get("incumbent") or sides.get("torchrun")
         ratio = f"  ratio {peer / sides['ours']:.1f}x" if peer and "ours" in sides else ""
-        print(f"{name:<44}{figures}{ratio}", flush=True)
+        print(f"{name:<44}{figures}{ratio}" + (f", against a target of {target}x" if target else ""), flush=True)

@@ -45,8 +45,9 @@ def step_time(side: str) -> float:
 
 
 def main(repeats: int) -> None:
-    for measure in (worker_killed, whole_program, second_call):
-        compare(medians(measure, SIDES, repeats))
+    compare(medians(worker_killed, SIDES, repeats))
+    compare(medians(whole_program, SIDES, repeats), target=2.5)
+    compare(medians(second_call, SIDES, repeats))
     compare(medians(memory, SIDES, 1), "MiB")
     pairs = [(step_time("ours"), step_time("torchrun")) for _ in range(repeats)]
     for side, times in zip(("ours", "torchrun"), zip(*pairs, strict=True), strict=True):

@@ -1,4 +1,4 @@
-"""The task that the suite `shards` runs. It uses only what the first release has too."""
+"""The task that the suite `shards` runs."""
 
 import json
 import time

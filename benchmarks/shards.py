@@ -1,19 +1,20 @@
-"""Four pods with 1 GiB of shards, on links of limited speed, beside the first release. It needs root and git."""
+"""Four pods with 1 GiB of shards, on links of limited speed, beside a raw socket on the same links. It needs root."""
 
 import contextlib
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
-from .harness import medians
 from .sharded_workload import NODES, SHARE, hold_shards
 
 ROOT = Path(__file__).parents[1]
@@ -24,9 +25,8 @@ from programs import marked_processes  # noqa: E402
 from servers import Minio, wait_for  # noqa: E402
 from testbed import Job  # noqa: E402
 
-FIRST_RELEASE, MEGABITS, SAVES = "211a14d", 500, 24
-ONE_SHARE = 8 * SHARE / (MEGABITS * 1e6)
-"""Seconds, at the link's full speed."""
+MEGABITS, SAVES = 500, 24
+SEND_A_SHARE = "import socket, sys; socket.create_connection(sys.argv[1:3]).sendall(bytes(int(sys.argv[3])))"
 
 
 class Run:
@@ -74,15 +74,12 @@ class Run:
 
 
 @contextlib.contextmanager
-def attempts(side: str) -> Iterator[tuple]:
+def attempts() -> Iterator[tuple]:
     with contextlib.ExitStack() as stack:
         top = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         network = stack.enter_context(contextlib.closing(Bridge(top)))
         minio = stack.enter_context(Minio(top, network.address))
-        bucket, os.environ["PYTHONPATH"] = minio.new_bucket(), f"{top}:{ROOT}"
-        if side != "ours":
-            archive = subprocess.check_output(["git", "archive", side, "flytekitplugins_elastic"], cwd=ROOT)
-            subprocess.run(["tar", "x", "-C", top], input=archive, check=True)
+        bucket, os.environ["PYTHONPATH"] = minio.new_bucket(), str(ROOT)
 
         @contextlib.contextmanager
         def attempt(number: int, pods: int) -> Iterator[Run]:
@@ -113,41 +110,67 @@ def worker_of(run: Run, pod: int) -> psutil.Process:
     return next(p for p in processes if os.getpgid(p.pid) == p.pid != os.getsid(p.pid))
 
 
-def measure(side: str) -> dict[str, float]:
-    with attempts(side) as (attempt, is_stored):
+def raw_socket() -> float:
+    """Seconds in which all pods send a share at once, each over a plain connection."""
+
+    def receive(_: int) -> tuple[float, float]:
+        with server.accept()[0] as connection:
+            buffer, received = bytearray(1 << 20), len(connection.recv(1))
+            began = time.time()
+            while count := connection.recv_into(buffer):
+                received += count
+        assert received == SHARE
+        return began, time.time()
+
+    with contextlib.ExitStack() as stack:
+        top = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        network = stack.enter_context(contextlib.closing(Bridge(top)))
+        server = stack.enter_context(socket.create_server((network.address, 0)))
+        server.settimeout(60)
+        send = [sys.executable, "-c", SEND_A_SHARE, *map(str, (*server.getsockname(), SHARE))]
+        for name in map(str, range(NODES)):
+            inside = network.attach(name, True, top)
+            network.limit_speed(name, MEGABITS)
+            stack.enter_context(subprocess.Popen([*inside, *send]))
+        with ThreadPoolExecutor(NODES) as pool:
+            return max(ended - began for began, ended in pool.map(receive, range(NODES)))
+
+
+def measure() -> dict[str, float]:
+    results = {"raw": raw_socket()}
+    with attempts() as (attempt, is_stored):
         with attempt(1, NODES) as run:
             saved = max(event["time"] for event in run.save(0))
             while not is_stored():
                 time.sleep(0.2)
-            results = {"upload": time.time() - saved}
-            if side == "ours":  # Uploads follow each other without a pause here.
-                results["save in an upload"], results["memory"] = run.outrun_the_network(first=1)
-        with attempt(2, NODES + (side == "ours")) as run:
+            results["upload"] = time.time() - saved
+            # Uploads follow each other without a pause here.
+            results["save in an upload"], results["memory"] = run.outrun_the_network(first=1)
+        with attempt(2, NODES + 1) as run:
             results["resume"] = run.when("loaded") - run.when("loading")
-            if side == "ours":
-                run.job.pods[NODES].wait_for_line("standing by")
-                step = run.events("loaded")[0]["step"] + SAVES
-                results["save"], memory = run.outrun_the_network(first=step - SAVES + 1)
-                results["memory"] = max(memory, results["memory"])
-                for name, victim in (("restart", worker_of(run, 1)), ("pod", run.job.pods[1])):
-                    run.save(step := step + 1)
-                    time.sleep(3 * ONE_SHARE)  # The copy under way ends, and then this step's.
-                    began = time.time()
-                    victim.kill()
-                    results[name] = run.when("loaded", began, step=step) - began
-        return results
+            run.job.pods[NODES].wait_for_line("standing by")
+            step = run.events("loaded")[0]["step"] + SAVES
+            results["save"], memory = run.outrun_the_network(first=step - SAVES + 1)
+            results["memory"] = max(memory, results["memory"])
+            for name, victim in (("restart", worker_of(run, 1)), ("pod", run.job.pods[1])):
+                run.save(step := step + 1)
+                time.sleep(3 * results["raw"])  # The copy under way ends, and then this step's.
+                began = time.time()
+                victim.kill()
+                results[name] = run.when("loaded", began, step=step) - began
+    return results
 
 
 def main(repeats: int) -> None:
-    results = medians(measure, ("ours", FIRST_RELEASE), repeats)
-    ours = {name: sides["ours"] for name, sides in results.items()}
-    for name in ("upload", "resume"):
-        before = results[name][FIRST_RELEASE]
-        print(f"{name:<8}{ours[name]:.2f} s, and {before:.2f} s at {FIRST_RELEASE}: {before / ours[name]:.1f}x")
-    least = ONE_SHARE + ours["restart"]
+    runs = [measure() for _ in range(repeats)]
+    ours = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+    raw, restart = ours["raw"], ours["restart"]
     print(
-        f"a killed pod, to the loaded step: {ours['pod']:.2f} s = {ours['pod'] / least:.2f}x the sum of one share "
-        f"over the link ({ONE_SHARE:.2f} s) and a restart ({ours['restart']:.2f} s)\n"
+        f"a share over a raw socket: {raw:.2f} s\n"
+        f"upload  {ours['upload']:.2f} s = {ours['upload'] / raw:.2f}x that, beside the copy to a peer\n"
+        f"resume  {ours['resume']:.2f} s = {ours['resume'] / raw:.2f}x that\n"
+        f"a killed pod, to the loaded step: {ours['pod']:.2f} s = {ours['pod'] / (raw + restart):.2f}x the sum of that "
+        f"and a restart ({restart:.2f} s)\n"
         f"save    {ours['save']:.2f}x a copy into reused memory, and {ours['save in an upload']:.2f}x in an upload\n"
         f"memory  {ours['memory']:.2f}x a node's share"
     )
