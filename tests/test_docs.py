@@ -5,6 +5,7 @@ import dataclasses
 import filecmp
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -23,10 +24,36 @@ BLOCKS = {
 }
 
 
+ON_THIS_MACHINE = {
+    'nproc_per_node="gpu"': "nproc_per_node=1",
+    'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))': 'assert os.environ["LOCAL_RANK"] == "0"',
+    '"nccl"': '"gloo"',
+    "max_steps=10_000": "max_steps=2, use_cpu=True",
+    "s3://runs/": "runs/",
+}
+CALL_EACH_TASK = """
+if __name__ == "__main__":
+    from flytekit.core.base_task import Task
+
+    inputs = {"name": "small", "lines": ["Some words", "and some more"], "epochs": 1}
+    inputs |= {"run_id": "a", "experiment_id": "0"}
+    for each in [value for value in globals().values() if isinstance(value, Task)]:
+        each(**{name: inputs[name] for name in each.python_interface.inputs})
+"""
+
+
 @pytest.mark.parametrize("name", [name for name in BLOCKS if name != "README-0"])
 def test_code_in_the_docs(name, tmp_path):
+    """A block that is written for a cluster calls nothing, so it gets CPUs, a folder and a caller."""
     shutil.copytree(ROOT / "examples/scripts", tmp_path / "scripts")
-    programs.run(programs.write(tmp_path / "wf.py", BLOCKS[name], ""), cwd=tmp_path)
+    if "__main__" not in (code := BLOCKS[name]):
+        for there, here in ON_THIS_MACHINE.items():
+            code = code.replace(there, here)
+        code += CALL_EACH_TASK
+    if "from_pretrained" in code:
+        small_model(tmp_path / "small")
+    output = programs.run(programs.write(tmp_path / "wf.py", code, ""), cwd=tmp_path, env={"DO_NOT_TRACK": "true"})
+    assert "round 1 starts" in output or "Elastic(" not in code, output
 
 
 KILL_ONCE = """
@@ -45,7 +72,7 @@ transformers.Trainer.training_step = step
 """
 
 
-def small_model(folder):
+def small_model(folder, **options):
     import tokenizers
     import transformers
 
@@ -53,23 +80,56 @@ def small_model(folder):
     words.train([str(ROOT / "LICENSE")], vocab_size=300, special_tokens=["<|endoftext|>"])
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<|endoftext|>").save_pretrained(folder)
     shape = transformers.GPT2Config(vocab_size=300, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    shape.update(options)
     transformers.GPT2LMHeadModel(shape).save_pretrained(folder)
+
+
+def model_file(output):
+    return Path(re.findall(r"(?m)^(?:file://)?(/\S+)$", output)[-1], "model.safetensors")
 
 
 def fine_tune(folder, code=BLOCKS["README-0"], **env):
     """Gives the output, and the model's file."""
     shutil.copy(ROOT / "LICENSE", folder)
     output = programs.run(programs.write(folder / "workflow.py", code, ""), cwd=folder, env=env)
-    return output, Path(re.findall(r"(?m)^(?:file://)?(/\S+)$", output)[-1], "model.safetensors")
+    return output, model_file(output)
 
 
-def test_the_readme_fine_tunes_a_model(tmp_path):
+WAIT_FOR_A_CHANGE = """
+import os, time, transformers
+
+def step(trainer, *args, take=transformers.Trainer.training_step):
+    done, size = trainer.state.global_step, os.environ["WORLD_SIZE"]
+    if (done, size) == (7, "2"):
+        open("has grown", "w").close()
+    if (done, size) == (7, "2") or (done == 3 and size == "1" and not os.path.exists("has grown")):
+        print(f"{size} wait after {done} steps")
+        time.sleep(1000)
+    return take(trainer, *args)
+
+transformers.Trainer.training_step = step
+"""
+
+
+def test_the_readme_fine_tunes_the_same_model_while_a_node_comes_and_goes(tmp_path):
     from safetensors.torch import load_file
 
-    small_model(folder := tmp_path / "distilbert/distilgpt2")  # A folder of that name comes before the hub's model.
-    before, after = load_file(folder / "model.safetensors"), load_file(fine_tune(tmp_path)[1])
-    assert before.keys() == after.keys()
-    assert not before["transformer.wte.weight"].equal(after["transformer.wte.weight"])
+    # A folder of that name comes before the hub's model. Dropout's draws would depend on the number of nodes.
+    small_model(folder := tmp_path / "distilbert/distilgpt2", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    before, expected = load_file(folder / "model.safetensors"), load_file(fine_tune(tmp_path)[1])
+    assert before.keys() == expected.keys()
+
+    code = WAIT_FOR_A_CHANGE + BLOCKS["README-0"].replace('"1:4"', '"1:2"')  # A full job waits for no last call.
+    with programs.Program(programs.write(tmp_path / "workflow.py", code, ""), cwd=tmp_path) as first:
+        *variables, _, script = shlex.split(first.read_until("to add a node, run: ").partition("run: ")[2])
+        first.read_until("1 wait after 3 steps")
+        with programs.Program(script, env=dict(each.split("=", 1) for each in variables), cwd=tmp_path):
+            first.read_until("2 wait after 7 steps")
+        output = first.finish()
+    assert re.search(r"(?s)2 workers on 2 nodes.*resuming from step [1-3].*is gone.*resuming from step [1-7]", output)
+    name = "transformer.wte.weight"
+    learnt, error = expected[name] - before[name], expected[name] - load_file(model_file(output))[name]
+    assert error.norm() < learnt.norm() / 2
 
 
 @pytest.mark.timeout(900)
