@@ -12,10 +12,10 @@ demo: $(VENV)/.demo
 	python examples/workflow.py
 
 test: $(VENV)/.dev tools
-	pytest -n 3 --dist worksteal -m 'not long' $(ARGS)
+	pytest -n 4 --dist worksteal -m 'not long' $(ARGS)
 
 long: $(VENV)/.dev tools
-	pytest -n 3 --dist worksteal -m long $(ARGS)
+	pytest -n 4 --dist worksteal -m long $(ARGS)
 
 lint: $(VENV)/.dev
 	ruff check .

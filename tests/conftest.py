@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 from pathlib import Path
@@ -11,6 +12,11 @@ os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.envir
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Tests of GPU sharing fake their devices, and the rest must not depend on the machine's.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+gc.set_threshold(200_000)  # As in tests/startup.
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

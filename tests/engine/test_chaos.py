@@ -70,7 +70,6 @@ def started_rounds(job):
 JOBS = [("c10d", "DDP"), ("etcd-v3", "FSDP2"), ("c10d", "FSDP2"), ("etcd-v3", "DDP")]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("backend", "model"), JOBS if "CHAOS_FAULTS" in os.environ else JOBS[1:2])
 def test_the_output_is_right_and_nothing_is_left(tmp_path, network, backend, model):
     chance, steps = random.Random(SEED), STEPS_BETWEEN * (FAULTS + 1)

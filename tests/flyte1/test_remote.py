@@ -83,6 +83,7 @@ def run_remote(backend, *words):
     return backend.pyflyte("run", *options, "wf.py", *words)
 
 
+@pytest.mark.cold
 def test_two_nodes_train_on_inputs_in_s3(backend):
     with run_remote(backend, "train", "--file", "../data/file.txt", "--folder", "../data/folder") as pyflyte:
         assert "has succeeded" in pyflyte.finish()
@@ -91,7 +92,8 @@ def test_two_nodes_train_on_inputs_in_s3(backend):
     stored = backend.read("run/outputs/")
     assert "rank 3 on run-worker-1 raised RuntimeError: a passing fault" in stored["deck.html"].decode()
     events = [json.loads(line)["kind"] for line in stored["elastic-events.jsonl"].splitlines()]
-    assert [kind for kind in events if kind != "waiting"] == ["begin", "round", "stop", "round", "end"]
+    story = ["begin", "round", "training", "stop", "round", "training", "end"]
+    assert [kind for kind in events if kind != "waiting"] == story
 
 
 @pytest.mark.long
@@ -117,7 +119,6 @@ def test_a_script_travels_with_what_it_imports(backend):
     assert backend.read(uri.removeprefix(f"s3://{backend.bucket}/")) == {"": b"40!"}
 
 
-@pytest.mark.long
 def test_register(backend):
     with backend.pyflyte("register", "--image", "example.com/train:1", "wf.py") as pyflyte:
         pyflyte.finish()

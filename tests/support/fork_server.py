@@ -21,7 +21,8 @@ import forks
 LIBRARIES = """
     torch torch._dynamo torch.distributed.elastic.rendezvous pytest grpc fsspec.implementations.http requests
     pydantic.main rich.console rich.progress markdown_it docker.utils.build dataclasses_json mashumaro.mixins.json
-    yaml keyring click croniter docstring_parser jsonlines
+    yaml keyring click croniter docstring_parser jsonlines google.protobuf.json_format cloudpickle joblib
+    torch.distributed.checkpoint
 """.split()  # noqa: SIM905
 """torch, and most of what flytekit stands on. flytekit itself reads a pod's variables at import."""
 READ_BY_NATIVE_CODE = (

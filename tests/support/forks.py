@@ -74,11 +74,11 @@ _server, _server_processes = None, []
 
 
 def install(connect=None):
-    """From now on, the plugin's warm processes are forks too. By default, the first fork starts a server."""
+    """From now on, warm processes and `pyflyte-execute` are forks too. By default, the first fork starts a server."""
     global _server
     env = dict(os.environ)
     _server = Server(connect or (lambda: _start_server(env)))
-    subprocess.Popen = _PopenForWarmProcesses
+    subprocess.Popen = _PopenForEveryone
 
 
 def is_warm_process(command):
@@ -118,9 +118,9 @@ class Popen(_ColdPopen):
         self._close_pipe_fds(*(given[end] for end in "p2cread p2cwrite c2pread c2pwrite errread errwrite".split()))  # noqa: SIM905
 
 
-class _PopenForWarmProcesses(Popen):
+class _PopenForEveryone(Popen):
     def _may_fork(self, command):
-        return is_warm_process(command)
+        return is_warm_process(command) or command[0] == "pyflyte-execute"
 
 
 def _fork(command, given):
