@@ -1,5 +1,6 @@
 """The blob store tier, on a real MinIO."""
 
+import errno
 import json
 import math
 import shutil
@@ -99,9 +100,11 @@ def test_each_node_moves_its_own_parts_once_and_they_share_the_state(minio, s3):
 
 def test_a_stored_state_is_never_a_mixture_of_two_nodes(attempt):
     node, ranks, _ = attempt(nodes=2)
-    for rank in ranks:
+    for step in (1, 2):
+        save(ranks, step)
+    for rank in ranks:  # Ranks are not compared at their third save.
         (weights := torch.zeros(PIECE_SIZE // 4 + 9))[-1] = rank.client.rank
-        rank.save(weights, 1)
+        rank.save(weights, 3)
     node.flush().result()
     assert not attempt()[1][0].load().any()
 
@@ -172,6 +175,32 @@ def test_only_an_attempt_that_cannot_name_the_earlier_ones_says_that_it_cannot_t
     assert loaded_steps(ranks) == [None] and "CANNOT TELL" not in caplog.text
     assert loaded_steps(attempt(numbered=False)[1]) == [None]
     assert f"CANNOT TELL whether an earlier attempt stored one: {mute} is empty" in caplog.text
+
+
+def test_a_success_needs_its_last_step_whole_and_a_failure_does_not(tmp_path):
+    with Cluster(in_folder(tmp_path)) as cluster:
+        ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+        save(ranks, 1, per_rank=True)
+        assert nodes[0].flush(has_succeeded=True).result() is None
+        save(ranks[:1], 2, per_rank=True)
+        nodes[1].close()
+        assert nodes[0].flush().result() is None
+        assert "step 2 is not complete" in nodes[0].flush(has_succeeded=True).result()
+
+
+def test_uploads_that_fail_do_not_fill_the_store(minio, s3):
+    class Full(Watched):
+        def pipe_file(self, path, data):
+            if path.endswith("manifest.json"):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            s3.pipe_file(path, data)
+
+    with Cluster(BlobLocation(lambda _: Full(s3), folder := minio.new_bucket())) as cluster:
+        ranks = cluster.start_round(node := cluster.new_node())
+        for step in range(3):
+            save(ranks, step)
+            assert "No space left" in node.flush().result()
+    assert len(s3.glob(f"{folder}/step-*")) == 1
 
 
 def test_pruning_that_fails_gets_one_warning(attempt, s3, caplog):

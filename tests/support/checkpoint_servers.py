@@ -40,13 +40,13 @@ class Cluster(contextlib.ExitStack):
     def new_nodes(self, count):
         return [self.new_node() for _ in range(count)]
 
-    def start_round(self, *nodes):
+    def start_round(self, *nodes, follows_failure=False):
         """Gives each rank's session."""
         self._round += 1
         self.end_workers()
         offers = [("127.0.0.1", self._workers, node.inventory().result()) for node in nodes]
         for index, node in enumerate(nodes):
-            node.begin_round(self._round, index, offers)
+            node.begin_round(self._round, index, offers, follows_failure)
         size = len(nodes) * self._workers
         places = (divmod(rank, self._workers) for rank in range(size))
         self._clients = [Client(nodes[n].address, n * self._workers + i, i, size) for n, i in places]

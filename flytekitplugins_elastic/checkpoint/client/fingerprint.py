@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence, Set
+from collections.abc import Container, Sequence, Set
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import xxhash
 from ..format import nodes
 from ..format.builder import tag_of
 from ..format.messages import Fingerprint, Summary
-from ..format.tree import MAPPINGS, SEQUENCES, Flat
+from ..format.tree import Flat
 
 BATCH_NORM_STATISTICS = ("running_mean", "running_var")
 """They differ between ranks under any wrapper, and any rank's will do."""
@@ -40,37 +40,11 @@ def fingerprint(flat: Flat, shared: Set[int], ddp_buffers: Container[int], uncom
         """Such a container may have other keys or another length on each rank."""
         return not any(
             tag_of(leaf) in ("tensor", "dtensor") or not shared.isdisjoint(nodes.tensors_in(leaf))
-            for _, leaf in leaves(node, flat.tensors)
+            for _, leaf in nodes.leaves(node, flat.tensors)
         )
 
     skeleton = nodes.without_keys(flat.skeleton, uncompared)
-    return {path: summary(path, node) for path, node in leaves(skeleton, flat.tensors, is_plain)}
-
-
-def leaves(
-    skeleton: Any, tensors: Sequence[torch.Tensor], is_leaf: Callable[[Any], bool] = lambda _: False
-) -> Iterator[tuple[str, Any]]:
-    """Each node that holds no others, with its path. Below the top, `is_leaf` may keep a container whole."""
-
-    def visit(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-        tag, children = tag_of(node), []
-        if tag in MAPPINGS:
-            children = [(f"[{key_text(key, tensors)}]", item) for key, item in zip(node[1], node[2], strict=True)]
-        elif tag in SEQUENCES:
-            children = [(f"[{index}]", item) for index, item in enumerate(node[1])]
-        elif tag == "instance":
-            children = [("", node[2]), *((f".{name}", item) for name, item in zip(node[3], node[4], strict=True))]
-        if not children:
-            yield path, node
-        for label, child in children:
-            yield from [(path + label, child)] if is_leaf(child) else visit(child, path + label)
-
-    return visit(skeleton, "state")
-
-
-def key_text(key: Any, tensors: Sequence[torch.Tensor]) -> str:
-    """The same on every rank, although a NumPy scalar's place among the tensors is not."""
-    return repr(nodes.with_tensors(key, lambda index: tensors[index].tolist()))
+    return {path: summary(path, node) for path, node in nodes.leaves(skeleton, flat.tensors, is_plain)}
 
 
 def digest(node: Any, tensors: Sequence[torch.Tensor]) -> str:

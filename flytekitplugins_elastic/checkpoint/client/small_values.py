@@ -17,8 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ..format import nodes
 from ..format.builder import Path, attribute_path, item_path, path_text, tag_of
 from ..format.messages import CheckpointError
+from ..format.nodes import key_text, leaves
 from ..format.tree import MAPPINGS, SEQUENCES, Flat
-from .fingerprint import BATCH_NORM_STATISTICS, digest, key_text, leaves
+from .fingerprint import BATCH_NORM_STATISTICS, digest
 
 SHARED = ["shared"]
 SMALL_TENSOR = 64 << 10

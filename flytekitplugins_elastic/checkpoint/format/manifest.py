@@ -37,12 +37,26 @@ class StoredPart(Struct, omit_defaults=True):
     """Of a shard: each DTensor's offsets and shape, so that a reader fetches only the shards that it needs."""
 
 
+class Health(Struct):
+    nans: int = 0
+    """How many tensors and numbers hold a NaN, or an infinity that they did not always hold."""
+    diverged: list[str] = []
+    """The paths of the first few that make the step unfit to resume from after a failure."""
+    finite: list[str] = []
+    """The xxh32 of the path of each that is finite, or was in an earlier step."""
+
+
 class Manifest(Versioned):
     step: int
     world_size: int
     nans: int
-    """How many tensors and numbers hold a NaN."""
     parts: dict[str, StoredPart]
+    diverged: list[str] = []
+    finite: list[str] = []
+
+    @property
+    def health(self) -> Health:
+        return Health(self.nans, self.diverged, self.finite)
 
 
 class TorchFile(Struct):
@@ -61,6 +75,10 @@ class FirstManifest(Versioned):
     @property
     def parts(self) -> dict[str, TorchFile]:
         return {name.removesuffix(".pt"): file for name, file in self.files.items()}
+
+    @property
+    def health(self) -> Health:
+        return Health()
 
 
 class Previous(Versioned):

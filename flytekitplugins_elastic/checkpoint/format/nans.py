@@ -1,36 +1,78 @@
-"""Finds the NaNs in a part. It looks at bits, so that no thread pool of torch's starts in the agent."""
+"""Finds the NaNs and infinities in a part. It looks at bits, so that no thread pool of torch's starts in the agent."""
 
 from __future__ import annotations
 
-import json
 import math
+import re
+from enum import IntEnum
 
-import numpy as np
+import torch
+from msgspec import Struct
 
-from ...system import map_file
-from .layout import read_header, read_preamble
+from .builder import tag_of
+from .layout import read_views
+from .messages import Kind
+from .nodes import leaves, tensors_in
 
-_INFINITIES = {
-    "torch.float8_e4m3fn": (1, 1, 0x7E),
-    "torch.float8_e5m2": (1, 1, 0x7C),
-    "torch.float16": (2, 1, 0x7C00),
-    "torch.bfloat16": (2, 1, 0x7F80),
-    "torch.float32": (4, 1, 0x7F80_0000),
-    "torch.complex64": (4, 2, 0x7F80_0000),
-    "torch.float64": (8, 1, 0x7FF0 << 48),
-    "torch.complex128": (8, 2, 0x7FF0 << 48),
+_FLOATS = {
+    torch.float8_e4m3fn: (1, 0x7E, 0x7E),
+    torch.float8_e5m2: (1, 0x7B, 0x7C),
+    torch.float16: (2, 0x7BFF, 0x7C00),
+    torch.bfloat16: (2, 0x7F7F, 0x7F80),
+    torch.float32: (4, 0x7F7F_FFFF, 0x7F80_0000),
+    torch.complex64: (4, 0x7F7F_FFFF, 0x7F80_0000),
+    torch.float64: (8, (0x7FF0 << 48) - 1, 0x7FF0 << 48),
+    torch.complex128: (8, (0x7FF0 << 48) - 1, 0x7FF0 << 48),
 }
-"""The bytes of a float, the floats of an element, and the highest bits that are not a NaN."""
+"""The bytes of a float, the highest bits that are finite, and the highest that are not a NaN."""
+_CHUNK = 1 << 20
+"""Bytes that are still in the CPU's cache when they are read again."""
+_INDEX = re.compile(r"\[\d+\]")
 
 
-def count_nans(fd: int) -> int:
-    """The tensors and plain numbers that hold one."""
-    constants: list[str] = []
-    _, table = json.loads(read_header(fd), parse_constant=constants.append)
-    memory, count = map_file(fd, read_preamble(fd)[0]), constants.count("NaN")
-    for dtype, shape, offset in table:
-        if dtype in _INFINITIES and math.prod(shape):
-            size, floats, highest = _INFINITIES[dtype]
-            bits = np.frombuffer(memory, f"u{size}", floats * math.prod(shape), offset)
-            count += int(bits.view(f"i{size}").max()) > highest or int(bits.max()) > highest | 1 << 8 * size - 1
-    return count
+class Finiteness(IntEnum):
+    """Of a value's worst element."""
+
+    FINITE, INFINITE, NAN = range(3)
+
+
+class Scan(Struct):
+    """A part's floats, by their paths. Scalars in lists are left out: they are logs, which grow without end."""
+
+    arrays: dict[str, Finiteness] = {}
+    scalars: dict[str, Finiteness] = {}
+    dtensors: dict[str, str] = {}
+    """For each path in a shard, the one that its DTensor has in the state."""
+
+
+def scan(fd: int, kind: Kind) -> Scan:
+    if kind == "values":  # Rank 0's are in the state.
+        return Scan()
+    (skeleton, tensors), found = read_views(fd), Scan()
+    for path, node in leaves(skeleton, tensors, root="per_rank" if kind == "rank" else kind):
+        if type(node) is float:
+            worst = Finiteness(math.isnan(node) + (not math.isfinite(node)))
+            is_array = False
+        elif tag_of(node) == "dtensor":
+            found.dtensors[f"shard[{node[1]}]['tensor']"] = path
+            continue
+        elif floats := [tensors[index] for index in tensors_in(node) if tensors[index].dtype in _FLOATS]:
+            worst = max(map(_finiteness, floats))
+            is_array = kind == "shard" or (tag_of(node) != "numpy_scalar" and floats[0].dim() > 0)
+        else:
+            continue
+        if is_array or not _INDEX.search(path):
+            (found.arrays if is_array else found.scalars)[path] = worst
+    return found
+
+
+def _finiteness(tensor: torch.Tensor) -> Finiteness:
+    if not tensor.numel():
+        return Finiteness.FINITE
+    size, finite, infinite = _FLOATS[tensor.dtype]
+    bits, highest = tensor.view(-1).view(torch.uint8).numpy().view(f"u{size}"), 0
+    for start in range(0, len(bits), _CHUNK // size):
+        chunk = bits[start : start + _CHUNK // size]
+        # The largest positive float, and then the largest negative one without its sign.
+        highest = max(highest, int(chunk.view(f"i{size}").max()), int(chunk.max()) - (1 << 8 * size - 1))
+    return Finiteness((highest > finite) + (highest > infinite))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
+
+import torch
 
 from .builder import tag_of
 from .tree import MAPPINGS, SEQUENCES, SETS
@@ -44,6 +46,35 @@ def tensors_in(node: Any) -> list[int]:
     found: list[int] = []
     with_tensors(node, found.append)
     return found
+
+
+def leaves(
+    skeleton: Any,
+    tensors: Sequence[torch.Tensor],
+    is_leaf: Callable[[Any], bool] = lambda _: False,
+    root: str = "state",
+) -> Iterator[tuple[str, Any]]:
+    """Each node that holds no others, with its path. Below the top, `is_leaf` may keep a container whole."""
+
+    def visit(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+        tag, children = tag_of(node), []
+        if tag in MAPPINGS:
+            children = [(f"[{key_text(key, tensors)}]", item) for key, item in zip(node[1], node[2], strict=True)]
+        elif tag in SEQUENCES:
+            children = [(f"[{index}]", item) for index, item in enumerate(node[1])]
+        elif tag == "instance":
+            children = [("", node[2]), *((f".{name}", item) for name, item in zip(node[3], node[4], strict=True))]
+        if not children:
+            yield path, node
+        for label, child in children:
+            yield from [(path + label, child)] if is_leaf(child) else visit(child, path + label)
+
+    return visit(skeleton, root)
+
+
+def key_text(key: Any, tensors: Sequence[torch.Tensor]) -> str:
+    """The same on every rank, although a NumPy scalar's place among the tensors is not."""
+    return repr(with_tensors(key, lambda index: tensors[index].tolist()))
 
 
 def without_keys(node: Any, unwanted: Collection[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 
 import xxhash
@@ -9,12 +10,24 @@ import xxhash
 from ...log import logger
 from ...threads import together
 from ..format import manifest as files
-from ..format.manifest import FORMAT, MANIFEST, PREVIOUS, CorruptError, FirstManifest, Manifest, Persisted, Previous
+from ..format.manifest import (
+    FORMAT,
+    MANIFEST,
+    PREVIOUS,
+    CorruptError,
+    FirstManifest,
+    Health,
+    Manifest,
+    Persisted,
+    Previous,
+)
 from ..format.messages import CheckpointError, Step, Version
 from .blob import BATCH, BlobStore
 
 KEEP = 3
 PERSISTED = "persisted"
+SUCCEEDED = "succeeded"
+"""In the folder of a step that has diverged, and that its job ended well with all the same."""
 FLYTE_SUBFOLDER = "elastic"
 LINK = "elastic-checkpoints.json"
 """In an attempt's output prefix. It names the folder of that attempt's steps."""
@@ -31,6 +44,7 @@ class UnfinishedError(CorruptError):
 class StoredStep:
     step: Step
     folder: str
+    health: Health
 
 
 class Catalog:
@@ -44,7 +58,7 @@ class Catalog:
         self._earlier_links = [f"{parent}/{each}/{LINK}" for each in reversed(earlier)]
         self._is_linked = self._is_announced = self._has_warned_of_link = False
         self._damaged: dict[str, str] = {}
-        self._nans: dict[Version, int] = {}
+        self._health: dict[Version, Health] = {}
 
     def folder_of(self, version: Version) -> str:
         return f"{self.folder}/{files.folder_name(version)}"
@@ -95,12 +109,13 @@ class Catalog:
 
         async def read(folder: str, version: Version) -> StoredStep | None:
             try:
-                return StoredStep(files.step_of(await read_manifest(self.blob, folder), version), folder)
+                manifest = await read_manifest(self.blob, folder)
             except UnfinishedError:
                 return None
             except CorruptError as error:
                 self.note_damage(folder, str(error))
                 return None
+            return StoredStep(files.step_of(manifest, version), folder, manifest.health)
 
         found = [(folder, version) for folder, version in step_folders(attempts) if after is None or version > after]
         steps = []
@@ -132,7 +147,14 @@ class Catalog:
             if any(files.piece_uri(name, *piece) not in names for piece in enumerate(part.pieces)):
                 raise CheckpointError(f"{folder} lacks the {name} that a node wrote: use a folder that all nodes share")
         await self.blob.write(f"{folder}/{MANIFEST}", files.encode(manifest))
-        self._nans[version] = manifest.nans
+        self._health[version] = manifest.health
+
+    async def note_success(self, version: Version) -> None:
+        if (health := await self._health_of(version, folder := self.folder_of(version))) and health.diverged:
+            await self.blob.write(f"{folder}/{SUCCEEDED}", b"")
+
+    async def is_fit_to_resume(self, stored: StoredStep) -> bool:
+        return not stored.health.diverged or SUCCEEDED in await self.blob.names(stored.folder)
 
     async def persist(self, version: Version, name: str | None) -> None:
         label = files.folder_name(version) if name is None else xxhash.xxh3_64_hexdigest(name.encode())
@@ -148,25 +170,21 @@ class Catalog:
         return markers
 
     async def prune(self, newest: Version) -> None:
-        """Keeps the last few steps, the persisted ones, and the newest that has the fewest NaNs."""
         names = await self.blob.names(self.folder)
         older = {v: folder for folder, v in step_folders({self.folder: names}) if v <= newest}
         persisted = {marker.version for marker in await self.persisted()} if PERSISTED in names else set()
-        whole = [v for v in sorted(older, reverse=True) if await self._count_nans(v, older[v]) is not None]
-        for version in older.keys() - {*whole[:KEEP], *sorted(whole, key=self._nans.__getitem__)[:1], *persisted}:
+        whole = {v: health for v in sorted(older, reverse=True) if (health := await self._health_of(v, older[v]))}
+        for version in older.keys() - _worth_keeping(whole) - persisted:
             await self.blob.remove(f"{older[version]}/{MANIFEST}")
             await self.blob.remove_folder(older[version])
-            self._nans.pop(version, None)
+            self._health.pop(version, None)
             self._damaged.pop(older[version], None)
 
-    async def _count_nans(self, version: Version, folder: str) -> int | None:
-        if version not in self._nans:
-            try:
-                manifest = await read_manifest(self.blob, folder)
-            except CorruptError:
-                return None
-            self._nans[version] = manifest.nans if isinstance(manifest, Manifest) else 0
-        return self._nans[version]
+    async def _health_of(self, version: Version, folder: str) -> Health | None:
+        if version not in self._health:
+            with contextlib.suppress(CorruptError):
+                self._health[version] = (await read_manifest(self.blob, folder)).health
+        return self._health.get(version)
 
     async def _follow(self, link: str) -> str | None:
         try:
@@ -175,6 +193,15 @@ class Catalog:
         except CorruptError as error:
             self.note_damage(link.rpartition("/")[0], str(error))
             return None
+
+
+def _worth_keeping(steps: dict[Version, Health]) -> set[Version]:
+    """Takes them from the newest."""
+    sound = [version for version, health in steps.items() if not health.diverged]
+    fewest_nans = sorted(steps, key=lambda version: steps[version].nans)
+    # A job that has gone back keeps what it left, until it has got as far again.
+    furthest = [version for version in sorted(steps, key=lambda version: -version.step)[:1] if version not in sound]
+    return {*list(steps)[:KEEP], *sound[:1], *fewest_nans[:1], *furthest}
 
 
 def step_folders(attempts: Attempts) -> list[tuple[str, Version]]:
@@ -193,7 +220,7 @@ async def steps_at(blob: BlobStore, source: str) -> list[StoredStep]:
     names = await blob.names(source)
     if MANIFEST in names:
         manifest = await read_manifest(blob, source)
-        return [StoredStep(files.step_of(manifest, Version(0, 0, manifest.step)), source)]
+        return [StoredStep(files.step_of(manifest, Version(0, 0, manifest.step)), source, manifest.health)]
     is_flytes = FLYTE_SUBFOLDER in names and not any(map(files.version_in, names))
     catalog = Catalog(blob, f"{source}/{FLYTE_SUBFOLDER}" if is_flytes else source)
     return await catalog.steps(await catalog.attempts())

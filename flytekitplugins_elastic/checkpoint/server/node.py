@@ -27,7 +27,7 @@ T = TypeVar("T")
 ROOM_TIMEOUT = 1.0
 """How long a write waits for a buffer that is about to be freed, rather than take more memory."""
 
-NewsKind = Literal["checkpoint", "resumed", "stored"]
+NewsKind = Literal["checkpoint", "resumed", "stored", "diverged"]
 Tier = Literal["memory", "peers", "blob"]
 Reporter = Callable[[NewsKind, int, str | None, Tier | None], None]
 """Takes what happened to a step, and its URI if it has one."""
@@ -57,8 +57,8 @@ class Changes:
 class RoundState:
     """What a server knows during one round, and the tasks that end with it."""
 
-    def __init__(self, serial: int, peers: Peers) -> None:
-        self.serial, self.peers = serial, peers
+    def __init__(self, serial: int, peers: Peers, follows_failure: bool) -> None:
+        self.serial, self.peers, self.follows_failure = serial, peers, follows_failure
         self.opening: Opening | None = None
         self.has_own_parts = self.has_files = self.has_new_files = self.is_over = False
         self.sending = asyncio.Lock()
@@ -124,6 +124,8 @@ class NodeCheckpoints:
         self.stored: tuple[Version, str] | None = None
         """The newest step that is known to be in the blob store, and its URI."""
         self._values_since: Version | None = None
+        self.finite: set[str] | None = None
+        """As `Health.finite`, of the last step that this node has judged. None if only the blob store can tell."""
         self.connected_workers = 0
         self.is_allocating = self.is_leaving = self.holds_saves_back = False
 

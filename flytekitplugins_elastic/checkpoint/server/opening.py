@@ -7,12 +7,13 @@ from functools import partial
 from ...log import logger
 from ...threads import together
 from ..format.manifest import CorruptError
-from ..format.messages import FileInfo, Key, Resume, Step, Version
+from ..format.messages import CheckpointError, FileInfo, Key, Resume, Step, Version
 from .blob import patiently
 from .catalog import Catalog, StoredStep, read_manifest, step_folders
 from .digests import differing, digests_in
+from .divergence import find_diverged
 from .node import NodeCheckpoints, RoundState, Tier
-from .peer_messages import Download, Opening, RequireValues, Stock, Survey, holdings_of, keys_in
+from .peer_messages import Divergence, Download, Opening, RequireValues, Stock, Survey, holdings_of, keys_in
 from .peers import Team
 from .placement import Census, Placement
 from .stored_files import read_index
@@ -30,23 +31,30 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
     with Team(current.peers) as team:
         stocks = await _survey(team, current.serial)
         parts = {member: keys_in(stock.holdings) for member, stock in stocks.items()}
-        census = Census(placement, parts)
-        step = census.newest_complete()
+        census, divergence = Census(placement, parts), None
+        while (step := census.newest_complete()) and current.follows_failure:
+            if not (paths := await find_diverged(node, team, census.uploaders(step))):
+                break
+            divergence = divergence or Divergence(step.version.step, paths)
+            parts = {member: [k for k in keys if k.step.version < step.version] for member, keys in parts.items()}
+            census = Census(placement, parts)
         maybe_stored = max((stock.maybe_stored for stock in stocks.values() if stock.maybe_stored), default=None)
         search = _Search(team, step.version if step else None)
         knows_all = any(stock.is_current for stock in stocks.values())
         if node.catalog and not (step and knows_all and step.version >= (maybe_stored or step.version)):
-            await search.run(node.catalog, has_parts=bool(census.steps))
+            await search.run(node.catalog, has_parts=bool(census.steps or divergence))
     has_per_rank = True
     if found := search.found:
-        step, maybe_stored = found.step, found.step.version
+        step, maybe_stored, node.finite = found.step, found.step.version, set(found.health.finite)
         parts = {member: placement.downloads(member, step) for member in stocks}
     elif step is None and not node.catalog and (step := census.newest_complete(need_per_rank=False)):
         # With a blob store, only a job that is too young to have stored a step gets here, and that one starts again.
         logger.warning("resuming from step %d without per_rank, part of which is lost", step.version.step)
         has_per_rank = False
-    elif step is None and census.steps:
+    elif step is None and census.steps and not divergence:
         logger.warning("no step is complete in memory or in the blob store, so load() gives None")
+    if step is None:
+        node.finite = set()
     copied = census.newest_complete(copies=2)
     last_epoch = max(search.last_epoch, *(stock.epoch for stock in stocks.values()))
     return Opening(
@@ -56,6 +64,7 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
         holdings=[holdings_of(key for key in keys if key.step == step) for keys in parts.values()],
         copied=copied if copied and not found and copied.world_size == placement.world_size else None,
         folder=found.folder if found else None,
+        divergence=divergence or search.divergence,
         maybe_stored=maybe_stored if found or not search.has_run else search.after,
         file_holders={stock.files_digest: member for member, stock in stocks.items() if stock.files_digest},
         stored_files=search.files,
@@ -73,6 +82,10 @@ def adopt(node: NodeCheckpoints, current: RoundState, opening: Opening) -> None:
     node.maybe_stored = opening.maybe_stored
     node.files.adopt(opening.stored_files)
     current.opening = opening
+    if opening.divergence:
+        target = f"step {step.version.step}" if step else "the start, since no step from before that is kept"
+        logger.warning("%s: going back to %s", opening.divergence, target)
+        node.report("diverged", opening.divergence.step, None, None)
     if step:
         where = f"the blob store, at {opening.folder}" if opening.folder else "memory"
         logger.info("resuming from step %d in %s", step.version.step, where)
@@ -122,6 +135,7 @@ class _Search:
         self._team, self.after = team, after
         self.has_run, self.last_epoch = False, 0
         self.found: StoredStep | None = None
+        self.divergence: Divergence | None = None
         self.files: dict[str, FileInfo] = {}
 
     async def run(self, catalog: Catalog, has_parts: bool) -> None:
@@ -133,6 +147,9 @@ class _Search:
         for stored in await patiently(partial(catalog.steps, attempts, self.after)):
             if self.after and stored.step.version <= self.after:
                 break
+            if not await patiently(partial(catalog.is_fit_to_resume, stored)):
+                self.divergence = self.divergence or Divergence(stored.step.version.step, stored.health.diverged)
+                continue
             faults = await self._team.ask_all(Download(stored.step, stored.folder), str | None)
             if not (fault := next(filter(None, faults.values()), None)):
                 self.found = stored
@@ -140,5 +157,10 @@ class _Search:
             catalog.note_damage(stored.folder, fault)
         if self.after is None:
             catalog.raise_if_damaged()
+        if self.after is None and self.divergence:
+            raise CheckpointError(
+                f"Every step that is stored for {catalog.folder} has diverged: {self.divergence}. To start from "
+                "nothing, use another checkpoint_path, where checkpoint.load(source=) can still read these."
+            )
         if not (has_parts or self.files):
             catalog.warn_if_cut_off(attempts)

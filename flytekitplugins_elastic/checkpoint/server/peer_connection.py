@@ -9,7 +9,7 @@ from typing import Any
 from ...threads import in_thread, together
 from ..format import layout
 from ..format import messages as m
-from . import copier, opening
+from . import copier, divergence, opening
 from . import peer_messages as p
 from .buffers import Buffer
 from .holds import hold_parts
@@ -66,6 +66,8 @@ class PeerConnection(contextlib.AsyncExitStack):
                 return opening.take_stock(node, surveyed.state)
             case p.Download(step, folder):
                 return await opening.download(node, self._round.state, step, folder)
+            case p.ScanParts():
+                return await divergence.scan_parts(node, request)
             case m.Outline(key) | m.Preview(key):
                 with self._held(key) as buffer:
                     return (layout.read_outline if isinstance(request, m.Outline) else layout.read_header)(buffer.fd)

@@ -22,6 +22,7 @@ from ..format.messages import (
     Step,
     Version,
 )
+from ..format.nans import Scan
 from .digests import Digest
 
 
@@ -81,6 +82,22 @@ class Download(Request, frozen=True):
     folder: str
 
 
+class ScanParts(Request, frozen=True):
+    """Gives a `Scan` of each of these parts of one step."""
+
+    keys: list[Key]
+    patience: float
+    """How long the node's workers get to finish saving it."""
+
+
+class Divergence(Struct, frozen=True):
+    step: int
+    paths: list[str]
+
+    def __str__(self) -> str:
+        return f"step {self.step} has NaN or infinity in {', '.join(self.paths)}, where earlier steps had none"
+
+
 class Opening(Struct, frozen=True):
     epoch: int
     """The `round` of the versions that this round saves."""
@@ -91,6 +108,8 @@ class Opening(Struct, frozen=True):
     """An earlier step that could outlive one more node."""
     folder: str | None
     """Where the step was read from, if not from memory."""
+    divergence: Divergence | None
+    """The newest step, if it is passed over."""
     maybe_stored: Version | None
     file_holders: dict[str, int]
     """A node for each digest."""
@@ -178,7 +197,7 @@ class Inspect(Request, frozen=True):
 
 
 class Inspection(Struct, frozen=True):
-    nans: int
+    scan: Scan
     outline: Raw
     hashes: list[str]
     """Of each piece of a state, which other nodes help to upload."""
@@ -209,7 +228,7 @@ class UploadFile(Request, frozen=True):
     path: str
 
 
-OpeningRequest = AskOpening | Survey | Download
+OpeningRequest = AskOpening | Survey | Download | ScanParts
 PartRequest = Fetch | Outline | Preview | AwaitOwnParts | Copy | Keep | Hold | Copied | Discard
 UploadRequest = ExpectUpload | Upload | Inspect | Flush | Persist
 PeerFileRequest = ListFiles | FetchFile | PullFiles | UploadFile

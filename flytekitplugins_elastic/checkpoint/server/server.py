@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -30,6 +30,8 @@ from .peer_messages import Inventory, PeerRequest
 from .peers import Peer, Peers
 from .service import Service
 from .worker_connection import WorkerConnection
+
+T = TypeVar("T")
 
 ADDRESS_VARIABLE = "FLYTE_ELASTIC_CHECKPOINT_SERVER"
 IDLE_NOTICE_DELAY = 900.0
@@ -72,10 +74,14 @@ class CheckpointServer:
         """Ends the round, and gives JSON for the other nodes of the next. No worker is running."""
         return self._loop.submit(self._inventory())
 
-    def begin_round(self, serial: int, node_rank: int, nodes: Sequence[tuple[str, int, Any]]) -> None:
+    def begin_round(
+        self, serial: int, node_rank: int, nodes: Sequence[tuple[str, int, Any]], follows_failure: bool = False
+    ) -> None:
         """Takes each node's host, number of workers and inventory. A serial that skips one tells of a missed round."""
         members = [Peer(host, workers, msgspec.convert(inventory, Inventory)) for host, workers, inventory in nodes]
-        self._loop.call(self._service.begin_round, serial, Peers(node_rank, members, self._peers.connect))
+        self._loop.call(
+            self._service.begin_round, serial, Peers(node_rank, members, self._peers.connect), follows_failure
+        )
 
     def hand_over(self) -> Future[None]:
         """Saves with shards or `per_rank` wait from here on, until `let_saves_return`."""
@@ -84,8 +90,9 @@ class CheckpointServer:
     def let_saves_return(self) -> None:
         self._loop.call(self._service.let_saves_return)
 
-    def flush(self) -> Future[None]:
-        return self._loop.submit(self._after_draining(self._service.flush))
+    def flush(self, has_succeeded: bool = False) -> Future[str | None]:
+        """Stores the newest step and files. Gives the reason if they have not reached the blob store."""
+        return self._loop.submit(self._after_draining(partial(self._service.flush, has_succeeded)))
 
     def release(self) -> Future[None]:
         """Lets another job have the folder."""
@@ -120,6 +127,6 @@ class CheckpointServer:
         self._service.end_round()
         return msgspec.to_builtins(Inventory(self._port, self.node.token, is_in_use=self.node.epoch > 0))
 
-    async def _after_draining(self, work: Callable[[], Awaitable[None]]) -> None:
+    async def _after_draining(self, work: Callable[[], Awaitable[T]]) -> T:
         await self._workers.drain()  # Workers that have ended may have left commits in their sockets.
-        await work()
+        return await work()

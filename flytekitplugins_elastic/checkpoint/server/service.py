@@ -11,7 +11,7 @@ from ...log import logger
 from ...threads import start_task
 from ..format.location import BlobLocation, UploadPolicy
 from ..format.messages import CheckpointError
-from . import copier, opening
+from . import copier, divergence, opening
 from .claim import RENEWAL_INTERVAL, Claim
 from .comparer import Comparer
 from .node import NodeCheckpoints, RoundState
@@ -59,6 +59,8 @@ class Round:
         state.start("files", partial(self._share_files, decision))
         if peers.own == 0 and peers.successors:
             state.start("copies", partial(copier.copy_steps, node, state))
+        if peers.own == 0 and not node.finite:
+            state.start("first step", partial(divergence.judge_first_step, node, state))
         if peers.own == 0 and self._uploader:
             state.start("link", self._uploader.link)
         return restore
@@ -94,12 +96,12 @@ class Service:
         self.uploader = Uploader(node, node.catalog, self._uploads, self._may_upload)
         start_task("uploader", self.uploader.run())
 
-    def begin_round(self, serial: int, peers: Peers) -> None:
+    def begin_round(self, serial: int, peers: Peers, follows_failure: bool) -> None:
         node = self.node
         self.end_round()
         if node.current_at == serial - 1:
             node.current_at = serial
-        node.round = RoundState(serial, peers)
+        node.round = RoundState(serial, peers, follows_failure)
         self.round = Round(node, node.round, self.uploader)
         if any(peer.inventory.is_in_use for peer in peers.nodes):
             self.round.begin_opening()
@@ -127,9 +129,8 @@ class Service:
         self.node.holds_saves_back = False
         self.node.changes.announce()
 
-    async def flush(self) -> None:
-        if self.uploader and self.node.round:
-            await self.uploader.flush(self.node.round)
+    async def flush(self, has_succeeded: bool = False) -> str | None:
+        return await self.uploader.flush(self.node.round, has_succeeded) if self.uploader and self.node.round else None
 
     async def release(self) -> None:
         if self.node.claim and self.uploader:

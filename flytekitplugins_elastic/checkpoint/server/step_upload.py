@@ -14,9 +14,11 @@ from ...threads import is_set_within, together
 from ..format import layout
 from ..format.manifest import FORMAT, NO_OUTLINE, Manifest, StoredPart, piece_count, piece_size
 from ..format.messages import Key
-from ..format.nans import count_nans
+from ..format.nans import scan
 from .buffers import Buffer
+from .divergence import judge
 from .holds import HeldStep
+from .node import NodeCheckpoints
 from .peer_messages import ExpectUpload, Inspect, Inspection, Upload
 from .peers import Team
 from .pieces import IN_FLIGHT, hash_pieces
@@ -26,7 +28,7 @@ Piece = tuple[Key, int]
 
 def inspect(key: Key, buffer: Buffer) -> Inspection:
     outline = msgspec.Raw(msgspec.json.encode(layout.read_outline(buffer.fd))) if key.kind == "shard" else NO_OUTLINE
-    return Inspection(count_nans(buffer.fd), outline, hash_pieces(buffer) if key.kind == "state" else [])
+    return Inspection(scan(buffer.fd, key.kind), outline, hash_pieces(buffer) if key.kind == "state" else [])
 
 
 class StepUpload:
@@ -45,7 +47,7 @@ class StepUpload:
 
         await together(self._team.ask(member, expectation(member)) for member in self._team.members)
 
-    async def run(self) -> Manifest:
+    async def run(self, node: NodeCheckpoints) -> Manifest:
         shares: dict[int, list[Piece]] = defaultdict(list)
         for key, owner in self._owners.items():
             for index in range(piece_count(self._sizes[key])):
@@ -57,8 +59,9 @@ class StepUpload:
         pieces = {(self._state, index): own for index, own in enumerate(self._inspections[self._state].hashes)}
         await self._upload(self._owners[self._state], [p for p, own in pieces.items() if self._hashes[p] != own])
         parts = {key.name: self._describe(key) for key in self._owners}
-        nans = sum(inspection.nans for inspection in self._inspections.values())
-        return Manifest(FORMAT, self._step.version.step, self._step.world_size, nans, parts)
+        health = await judge(node, (inspection.scan for inspection in self._inspections.values()))
+        step = self._step
+        return Manifest(FORMAT, step.version.step, step.world_size, health.nans, parts, health.diverged, health.finite)
 
     async def _upload_and_inspect(self, member: int, pieces: Sequence[Piece]) -> None:
         await self._upload(member, pieces)

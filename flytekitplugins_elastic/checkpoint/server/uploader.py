@@ -35,6 +35,7 @@ class Uploader:
         self._files: Index = {}
         self._persisted: dict[tuple[Version, str | None], str] = {}
         self._announced: tuple[Version, str] | None = None
+        self._unfinished: Version | None = None
         self._is_failing = self._cannot_prune = False
 
     async def run(self) -> None:
@@ -51,11 +52,11 @@ class Uploader:
         except CheckpointError as error:
             self._warn(error)
 
-    async def flush(self, current: RoundState) -> None:
+    async def flush(self, current: RoundState, has_succeeded: bool) -> str | None:
         """The first node that is still there directs it, and the others keep their parts at hand until it has."""
-        steps, stored = list({key.step for key in self._node.buffers.parts()}), None
+        steps, stored, trouble = list({key.step for key in self._node.buffers.parts()}), None, None
         if not self._node.epoch:
-            return
+            return None
         for earlier in range(current.peers.own):
             with contextlib.suppress(CheckpointError):
                 stored = await current.peers.ask(earlier, Flush(steps), tuple[Version, str] | None, SHORT_TIMEOUT)
@@ -67,7 +68,10 @@ class Uploader:
             # That node may have moved on to a round without this one, and so know nothing of its parts.
             if any(map(self._is_news, steps)) or self._node.files.digest() or not current.peers.own:
                 await self.store_newest(current)
+            if has_succeeded and not current.peers.own:
+                await self._conclude(steps)
         except CheckpointError as error:
+            trouble = str(error)
             logger.warning("the last checkpoint has not reached the blob store: %s", error)
         finally:
             reminder.cancel()
@@ -76,6 +80,7 @@ class Uploader:
             self._announced = stored
         elif steps and not stored:
             logger.warning("no step has been stored in %s", self._catalog.folder)
+        return trouble
 
     async def store_newest(self, current: RoundState, others: Sequence[Step] = ()) -> None:
         """A folder that outlives the job is worth waiting out an outage for."""
@@ -114,6 +119,15 @@ class Uploader:
             logger.info("step %d is kept%s at %s", version.step, f" as {name!r}" if name else "", uri)
             await self._prune([])
 
+    async def _conclude(self, steps: Sequence[Step]) -> None:
+        """After a failure, the last step is often half saved. After a success, it must be there."""
+        if unstored := [step.version for step in steps if self._is_news(step)]:
+            raise CheckpointError(
+                f"step {max(unstored).step} is not complete: not every rank has saved it, or a node has gone since"
+            )
+        if self._node.stored:
+            await self._catalog.note_success(self._node.stored[0])
+
     async def _upload_in_passing(self, current: RoundState) -> None:
         try:
             if await in_thread("upload", self._may_upload):
@@ -143,9 +157,14 @@ class Uploader:
         if not await catalog.has(version):
             await self._fence()
             await catalog.link()
-            manifest = await upload.run()
+            if self._unfinished and self._unfinished < version:  # On a disk that is nearly full, its room is needed.
+                with contextlib.suppress(CheckpointError):
+                    await catalog.prune(self._unfinished)
+            self._unfinished = version
+            manifest = await upload.run(self._node)
             await self._fence()
             await catalog.publish(version, manifest)
+            self._unfinished = None
             self._last_size = sum(part.size for part in manifest.parts.values())
         if self._node.stored is None:
             logger.info("step %d is stored at %s", version.step, folder)
