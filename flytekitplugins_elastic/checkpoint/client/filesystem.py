@@ -8,18 +8,24 @@ import io
 import os
 import posixpath
 import sys
+import time
+import weakref
 from datetime import datetime, timezone
 from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
+from ...log import logger
 from ...system import OwnOffset, memory_file
-from ..format.messages import CheckpointError, DeleteFile, FileInfo, ListFiles, OpenFile, PutFile
+from ..format.messages import CheckpointError, DeleteFile, FileInfo, ListFiles, NoteDrafts, OpenFile, PutFile
 from ..server.buffers import require_memory
 from .connection import current_client
+from .unwinding import is_unwinding
 
 _MEMORY_CHECK_STEP = 16 << 20
+_drafts: weakref.WeakKeyDictionary[_Draft, float] = weakref.WeakKeyDictionary()
+"""When each was opened."""
 
 
 class AgentFileSystem(AbstractFileSystem):  # type: ignore[misc]
@@ -125,6 +131,8 @@ class _Draft(io.BufferedRandom):
         self.path, self._autocommit = path, autocommit
         self._allowance = 0
         self._error_at_open = sys.exc_info()[1]
+        _drafts[self] = time.monotonic()
+        _note_drafts()
 
     def write(self, data: Any) -> int:
         size = memoryview(data).nbytes
@@ -138,8 +146,9 @@ class _Draft(io.BufferedRandom):
         if self.closed:
             return
         super().close()
-        # `with` closes a file on an exception too, and half a checkpoint must not replace a whole one.
-        if sys.exc_info()[1] not in (None, self._error_at_open):
+        # `with` and `finally` close a file on an exception too, and half a checkpoint must not replace a whole one.
+        if (error := sys.exc_info()[1]) is not None and error is not self._error_at_open and is_unwinding(error):
+            logger.warning("elastic-agent:/%s is not written, since %s cut it short", self.path, type(error).__name__)
             self.discard()
         elif self._autocommit:
             self.commit()
@@ -147,23 +156,37 @@ class _Draft(io.BufferedRandom):
     def commit(self) -> None:
         if self._fd is not None:
             super().close()
-            _put(self.path, self._fd)
-            self.discard()
+            try:
+                _put(self.path, self._fd)
+            finally:
+                self.discard()
 
     def discard(self) -> None:
+        self._free()
+        if _drafts.pop(self, None) is not None:
+            _note_drafts()
+
+    def __del__(self) -> None:
+        if not self.closed:
+            logger.warning("elastic-agent:/%s is not written, since it was never closed", self.path)
+        with contextlib.suppress(OSError):
+            self._free()
+
+    def _free(self) -> None:
         super().close()
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
 
-    def __del__(self) -> None:
-        with contextlib.suppress(OSError):
-            self.discard()
+
+def _note_drafts() -> None:
+    with current_client().conversation() as server:
+        server.send(NoteDrafts(os.getpid(), max(_drafts.values(), default=None)))
 
 
 def _listing(prefix: str) -> dict[str, FileInfo]:
-    files = current_client().ask(ListFiles(prefix), dict[str, FileInfo])
-    return {path: info for path, info in files.items() if info.size is not None}
+    files: dict[str, FileInfo] = current_client().ask(ListFiles(prefix), dict[str, FileInfo])
+    return files
 
 
 def _put(path: str, fd: int) -> None:

@@ -224,6 +224,14 @@ class ListFiles(Request, frozen=True):
     prefix: str = ""
 
 
+class NoteDrafts(Request, frozen=True):
+    """Gets no answer. An upload waits for open files, since they and the closed ones may be one checkpoint."""
+
+    pid: int
+    last_opened: float | None
+    """In monotonic time, of the files that the process has open."""
+
+
 FileRequest = PutFile | DeleteFile | OpenFile | ListFiles
 LoadRequest = FindResume | FindStep | ListSteps | Borrow | Outline | Preview
-WorkerRequest = Greet | Reserve | Commit | Compare | Persist | Release | LoadRequest | FileRequest
+WorkerRequest = Greet | Reserve | Commit | Compare | Persist | Release | NoteDrafts | LoadRequest | FileRequest

@@ -12,10 +12,11 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from ...log import logger
 from ..format.messages import CheckpointError, Key, Step
+from .file_sharing import FileSharing
 from .holds import hold_newest
 from .link import Link
 from .node import NodeCheckpoints, RoundState
-from .peer_messages import AwaitOwnParts, Copied, Copy, Held, Hold, Keep, PullFiles
+from .peer_messages import AwaitOwnParts, Copied, Copy, Held, Hold, Keep
 from .peers import SHORT_TIMEOUT, Team
 from .placement import Census
 
@@ -50,21 +51,7 @@ async def copy_steps(node: NodeCheckpoints, current: RoundState) -> None:
                 copied = step
                 streak.end()
 
-    streak = _Streak("shards and per_rank")
-    await streak.keep_trying(copy_while_there_is_news)
-
-
-async def copy_files(node: NodeCheckpoints, current: RoundState) -> None:
-    """One pull at a time, which takes all that is new by then."""
-
-    async def copy_while_there_is_news() -> None:
-        while await node.changes.until(lambda: current.has_new_files or streak.is_on):
-            current.has_new_files = False
-            streak.begin()
-            await current.peers.ask(current.peers.successors[0], PullFiles(node.token), timeout=SHORT_TIMEOUT)
-            streak.end()
-
-    streak = _Streak("elastic-agent:// files")
+    streak = _Streak()
     await streak.keep_trying(copy_while_there_is_news)
 
 
@@ -92,7 +79,7 @@ async def keep_part(node: NodeCheckpoints, request: Keep, link: Link) -> None:
     await link.answer()
 
 
-async def hand_over(node: NodeCheckpoints, current: RoundState) -> bool:
+async def hand_over(node: NodeCheckpoints, current: RoundState, files: FileSharing) -> bool:
     """Tells whether the node may go without an upload: what it holds is safe, or the whole job is going."""
     peers = current.peers
     try:
@@ -112,7 +99,7 @@ async def hand_over(node: NodeCheckpoints, current: RoundState) -> bool:
                 if current.complete == complete or not (current.complete and current.complete.has_ranked_parts):
                     break
             if node.files.digest():
-                await team.ask(staying[0], PullFiles(node.token))
+                await files.hand_over()
     except CheckpointError as error:
         logger.warning("cannot hand this node's checkpoints over to another: %s", error)
         return False
@@ -134,8 +121,7 @@ async def _send(
 class _Streak:
     """Of copies that fail. It gets one warning, and one line when it is over."""
 
-    def __init__(self, what: str) -> None:
-        self._what = what
+    def __init__(self) -> None:
         self._since: float | None = None
         self._has_warned = False
 
@@ -148,7 +134,7 @@ class _Streak:
 
     def end(self) -> None:
         if self._has_warned:
-            logger.info("%s are being copied again", self._what)
+            logger.info("shards and per_rank are being copied again")
         self._since, self._has_warned = None, False
 
     async def keep_trying(self, copy: Callable[[], Awaitable[None]]) -> None:
@@ -157,6 +143,6 @@ class _Streak:
                 await copy()
             except CheckpointError as error:
                 if self._since and time.monotonic() - self._since > QUIET_TROUBLE and not self._has_warned:
-                    logger.warning("cannot copy %s to a second node, and will keep trying: %s", self._what, error)
+                    logger.warning("cannot copy shards and per_rank to a second node, and will keep trying: %s", error)
                     self._has_warned = True
             await asyncio.sleep(RETRY_PAUSE)

@@ -60,7 +60,7 @@ class RoundState:
     def __init__(self, serial: int, peers: Peers, follows_failure: bool) -> None:
         self.serial, self.peers, self.follows_failure = serial, peers, follows_failure
         self.opening: Opening | None = None
-        self.has_own_parts = self.has_files = self.has_new_files = self.is_over = False
+        self.has_own_parts = self.is_over = False
         self.sending = asyncio.Lock()
         self.complete: Step | None = None
         """The newest step that this node has all its own parts of."""
@@ -69,6 +69,8 @@ class RoundState:
         """Those of this node that have saved any step."""
         self.refused: set[Version] = set()
         self.new_digests: set[Digest] = set()
+        self.last_opened: dict[int, float | None] = {}
+        """By process, of the files that it is writing."""
         self._tasks: dict[Hashable, asyncio.Task[Any]] = {}
 
     def has_reached(self, step: Step) -> bool:

@@ -12,6 +12,7 @@ from .blob import patiently
 from .catalog import Catalog, StoredStep, read_manifest, step_folders
 from .digests import differing, digests_in
 from .divergence import find_diverged
+from .files import up_to_date
 from .node import NodeCheckpoints, RoundState, Tier
 from .peer_messages import Divergence, Download, Opening, RequireValues, Stock, Survey, holdings_of, keys_in
 from .peers import Team
@@ -23,7 +24,7 @@ def take_stock(node: NodeCheckpoints, current: RoundState) -> Stock:
     node.buffers.is_frozen = current.opening is None
     is_current, holdings = node.current_at == current.serial, holdings_of(node.buffers.parts())
     digests = digests_in(node.buffers)
-    return Stock(holdings, is_current, node.epoch, node.base, node.maybe_stored, node.files.digest(), digests)
+    return Stock(holdings, is_current, node.epoch, node.base, node.maybe_stored, node.files.stock(), digests)
 
 
 async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
@@ -41,8 +42,14 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
         maybe_stored = max((stock.maybe_stored for stock in stocks.values() if stock.maybe_stored), default=None)
         search = _Search(team, step.version if step else None)
         knows_all = any(stock.is_current for stock in stocks.values())
-        if node.catalog and not (step and knows_all and step.version >= (maybe_stored or step.version)):
+        with_files = up_to_date({member: stock.files for member, stock in stocks.items()})
+        if node.catalog and not (step and with_files and knows_all and step.version >= (maybe_stored or step.version)):
             await search.run(node.catalog, has_parts=bool(census.steps or divergence))
+    files_epoch = max((stock.epoch for stock in with_files.values()), default=None)
+    if files_epoch is None and any(stock.files.keepers for stock in stocks.values()):
+        logger.warning("elastic-agent:// files were lost with two nodes, so all go back to those that were stored last")
+    if files_epoch and any(info.stamp[0] > files_epoch for info in search.files.values()):
+        with_files, files_epoch = {}, None
     has_per_rank = True
     if found := search.found:
         step, maybe_stored, node.finite = found.step, found.step.version, set(found.health.finite)
@@ -66,8 +73,9 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
         folder=found.folder if found else None,
         divergence=divergence or search.divergence,
         maybe_stored=maybe_stored if found or not search.has_run else search.after,
-        file_holders={stock.files_digest: member for member, stock in stocks.items() if stock.files_digest},
-        stored_files=search.files,
+        files_epoch=files_epoch,
+        file_holders={stock.digest: member for member, stock in with_files.items() if stock.digest},
+        stored_files={} if with_files else search.files,
     )
 
 
@@ -80,6 +88,8 @@ def adopt(node: NodeCheckpoints, current: RoundState, opening: Opening) -> None:
     pool.complete, pool.copying, pool.copied, pool.is_frozen = step, None, opening.copied or step, False
     node.epoch, node.base, node.current_at = opening.epoch, opening.epoch - current.serial, current.serial
     node.maybe_stored = opening.maybe_stored
+    if node.files.epoch != opening.files_epoch:
+        node.files.clear()
     node.files.adopt(opening.stored_files)
     current.opening = opening
     if opening.divergence:

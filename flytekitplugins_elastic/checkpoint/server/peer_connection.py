@@ -12,12 +12,13 @@ from ..format import messages as m
 from . import copier, divergence, opening
 from . import peer_messages as p
 from .buffers import Buffer
+from .files import Files
 from .holds import hold_parts
 from .link import Link
 from .peers import SHORT_TIMEOUT
 from .service import Round, Service
 from .step_upload import inspect
-from .stored_files import upload_file
+from .stored_files import hold_files, upload_file
 from .uploader import Uploader
 
 
@@ -28,6 +29,7 @@ class PeerConnection(contextlib.AsyncExitStack):
         self.callback(self._node.changes.announce)  # A save may be waiting for what was held.
         self._holds = self.enter_context(contextlib.ExitStack())
         self._successor: Link | None = None
+        self._held_files = Files()
         self._first_round = service.round
 
     async def __aenter__(self) -> Callable[[Any], Awaitable[None]]:  # type: ignore[override]
@@ -88,10 +90,8 @@ class PeerConnection(contextlib.AsyncExitStack):
                 await self._copy(step)
             case p.Hold():
                 return await hold_parts(node, request, self._holds)
-            case m.ListFiles(prefix):
-                return node.files.listing(prefix)
-            case p.PullFiles(token):
-                await self._pull_files(token)
+            case m.ListFiles() | p.PullFiles() | p.NoteKeepers() | p.HoldFiles() | p.ForgetFiles():
+                return await self._share_files(request)
             case _:
                 return await self._upload(request)
         return None
@@ -114,7 +114,7 @@ class PeerConnection(contextlib.AsyncExitStack):
                 with self._held(key) as buffer:
                     return await in_thread("inspect", inspect, key, buffer)
             case p.UploadFile(path):
-                return await upload_file(node, node.catalog, path)
+                return await upload_file(node, node.catalog, self._held_files, path)
             case p.Flush(steps):
                 await uploader.store_newest(node.round, steps)
                 return node.stored
@@ -135,13 +135,24 @@ class PeerConnection(contextlib.AsyncExitStack):
             self._successor = self._successor or self.enter_context(await state.peers.connect(successor, SHORT_TIMEOUT))
             await copier.send_own_parts(self._node, state, step, self._successor)
 
-    async def _pull_files(self, token: str) -> None:
-        current = self._node.round
-        tokens = [peer.inventory.token for peer in current.peers.nodes] if current else []
-        if current is None or token not in tokens or self._node.is_leaving:
-            raise m.CheckpointError("the next node is leaving, or is in another round")
-        async with current.peers.link(tokens.index(token), SHORT_TIMEOUT) as link:
-            await self._node.files.pull(link)
+    async def _share_files(self, request: p.PeerFileRequest) -> object:
+        node, sharing = self._node, self._first_round and self._first_round.files
+        match request:
+            case m.ListFiles(prefix):
+                return node.files.listing(prefix)
+            case p.PullFiles() if sharing:
+                return await sharing.keep(request)
+            case p.NoteKeepers() if sharing:
+                await sharing.note_keepers(request)
+            case p.HoldFiles():
+                self._held_files, held = hold_files(node)
+                return held
+            case p.ForgetFiles(deletions, is_known_to_all):
+                await self._round.files.until_gathered()
+                node.files.adopt(deletions)
+                if is_known_to_all:
+                    node.files.forget(deletions)
+        return None
 
     def _discard(self, step: m.Step) -> None:
         self._round.state.refused.add(step.version)

@@ -63,6 +63,16 @@ class Survey(Request, frozen=True):
     serial: int
 
 
+class FileStock(Struct, frozen=True):
+    digest: str
+    epoch: int
+    """The last round in which the node had all files, or 0."""
+    member: int
+    """Its number in that round."""
+    keepers: dict[int, int]
+    """For each node that wrote files in that round, the other node that has them all."""
+
+
 class Stock(Struct, frozen=True):
     holdings: list[Holding]
     is_current: bool
@@ -71,7 +81,7 @@ class Stock(Struct, frozen=True):
     base: int
     """The last epoch, less the serial of its round."""
     maybe_stored: Version | None
-    files_digest: str
+    files: FileStock
     digests: set[Digest]
 
 
@@ -111,6 +121,8 @@ class Opening(Struct, frozen=True):
     divergence: Divergence | None
     """The newest step, if it is passed over."""
     maybe_stored: Version | None
+    files_epoch: int | None
+    """Nodes whose files are of any other round drop them."""
     file_holders: dict[str, int]
     """A node for each digest."""
     stored_files: dict[str, FileInfo]
@@ -218,8 +230,31 @@ class FetchFile(Request, frozen=True):
 
 
 class PullFiles(Request, frozen=True):
-    token: str
-    """Of the server that has news."""
+    """Tells whether the node has them now, and stays."""
+
+    holder: int
+    epoch: int
+    listing: dict[str, FileInfo]
+
+
+class NoteKeepers(Request, frozen=True):
+    epoch: int
+    keepers: dict[int, int]
+
+
+class HoldFiles(Request, frozen=True):
+    """Gives `HeldFiles`, and keeps their contents until the next hold or the connection's end."""
+
+
+class HeldFiles(Struct, frozen=True):
+    stock: FileStock
+    listing: dict[str, FileInfo]
+    is_writing: bool
+
+
+class ForgetFiles(Request, frozen=True):
+    deletions: dict[str, FileInfo]
+    is_known_to_all: bool
 
 
 class UploadFile(Request, frozen=True):
@@ -231,6 +266,6 @@ class UploadFile(Request, frozen=True):
 OpeningRequest = AskOpening | Survey | Download | ScanParts
 PartRequest = Fetch | Outline | Preview | AwaitOwnParts | Copy | Keep | Hold | Copied | Discard
 UploadRequest = ExpectUpload | Upload | Inspect | Flush | Persist
-PeerFileRequest = ListFiles | FetchFile | PullFiles | UploadFile
+PeerFileRequest = ListFiles | FetchFile | PullFiles | NoteKeepers | HoldFiles | UploadFile | ForgetFiles
 ComparisonRequest = Compare | CompareDigests | RequireValues
 PeerRequest = OpeningRequest | PartRequest | UploadRequest | PeerFileRequest | ComparisonRequest | FindStep

@@ -14,6 +14,7 @@ from ..format.messages import CheckpointError
 from . import copier, divergence, opening
 from .claim import RENEWAL_INTERVAL, Claim
 from .comparer import Comparer
+from .file_sharing import FileSharing
 from .node import NodeCheckpoints, RoundState
 from .peer_messages import AskOpening, Opening
 from .peers import PEER_TIMEOUT, Peers
@@ -29,7 +30,7 @@ class Round:
 
     def __init__(self, node: NodeCheckpoints, state: RoundState, uploader: Uploader | None) -> None:
         self._node, self.state, self._uploader = node, state, uploader
-        self.comparer = Comparer(node, state)
+        self.comparer, self.files = Comparer(node, state), FileSharing(node, state)
         self.restore: Restore | None = None
 
     def begin_opening(self) -> None:
@@ -56,7 +57,7 @@ class Round:
         restore = self.restore = Restore(node, state, decision)
         state.start("prefetch", restore.prefetch)
         state.start("digests", self.comparer.send_digests)
-        state.start("files", partial(self._share_files, decision))
+        state.start("files", partial(self.files.gather, decision.file_holders))
         if peers.own == 0 and peers.successors:
             state.start("copies", partial(copier.copy_steps, node, state))
         if peers.own == 0 and not node.finite:
@@ -64,20 +65,6 @@ class Round:
         if peers.own == 0 and self._uploader:
             state.start("link", self._uploader.link)
         return restore
-
-    async def _share_files(self, decision: Opening) -> None:
-        node, state = self._node, self.state
-        for digest, holder in decision.file_holders.items():
-            if digest != node.files.digest() and holder != state.peers.own:
-                try:
-                    async with state.peers.link(holder) as link:
-                        await node.files.pull(link)
-                except CheckpointError as error:
-                    logger.warning("cannot get elastic-agent:// files from a peer: %s", error)
-        state.has_files = True
-        node.changes.announce()
-        if state.peers.successors:
-            await copier.copy_files(node, state)
 
 
 class Service:
@@ -122,7 +109,7 @@ class Service:
     async def hand_over(self) -> None:
         node = self.node
         node.is_leaving = node.holds_saves_back = True
-        if node.round and node.epoch and not await copier.hand_over(node, node.round):
+        if self.round and node.epoch and not await copier.hand_over(node, self.round.state, self.round.files):
             await self.flush()  # Before the job goes on, or it would look in the blob store too soon.
 
     def let_saves_return(self) -> None:

@@ -14,12 +14,13 @@ from ..format.location import UploadPolicy
 from ..format.messages import CheckpointError, Step, Version
 from .blob import patiently
 from .catalog import Catalog
+from .files import Index
 from .holds import HeldStep, hold_newest, hold_step
 from .node import NodeCheckpoints, RoundState
 from .peer_messages import Flush
 from .peers import SHORT_TIMEOUT, PeerError, Team
 from .step_upload import StepUpload
-from .stored_files import Index, store_files
+from .stored_files import store_files
 
 FLUSH_ATTEMPTS = 3
 SAVE_PATIENCE = 600.0

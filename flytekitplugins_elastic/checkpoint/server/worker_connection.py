@@ -53,6 +53,8 @@ class WorkerConnection(contextlib.AsyncExitStack):
                 await link.answer(await link.keep_waiting(peers.ask(0, request, Any)))
             case m.Persist(step, name):
                 await link.answer(await link.keep_waiting(peers.ask(0, m.Persist(self._node.named(step), name), Any)))
+            case m.NoteDrafts(pid, last_opened):
+                self._state.last_opened[pid] = last_opened
             case m.PutFile() | m.DeleteFile() | m.OpenFile() | m.ListFiles():
                 await self._handle_file(request)
             case _:
@@ -119,22 +121,22 @@ class WorkerConnection(contextlib.AsyncExitStack):
             raise m.CheckpointError(f"Not every rank has saved step {step.version.step}: call save() on all.")
 
     async def _handle_file(self, request: m.FileRequest) -> None:
-        node, state, link = self._node, self._state, self._link
-        if not state.has_files:
-            await link.keep_waiting(node.changes.until(lambda: state.has_files))
+        node, files, link = self._node, self._round.files, self._link
+        await link.keep_waiting(files.until_gathered())
         match request:
             case m.PutFile(path) | m.DeleteFile(path):
                 if isinstance(request, m.PutFile) and not link.fds:
                     raise m.CheckpointError("The agent has no descriptor left: raise `ulimit -n`.")
-                node.files.put(path, link.fds.pop() if link.fds else None, node.epoch)
-                state.has_new_files = True
-                node.changes.announce()
+                replaced = await link.keep_waiting(files.prepare_write(path))
+                info = node.files.put(path, link.fds.pop() if link.fds else None, replaced)
+                await link.keep_waiting(files.copy(path, info))
                 await link.answer()
             case m.OpenFile(path):
+                await link.keep_waiting(files.fetch(path))
                 contents = await link.keep_waiting(open_file(node, path))
                 await link.answer(fds=[contents.fd] if contents else [])
             case m.ListFiles(prefix):
-                await link.answer(node.files.listing(prefix))
+                await link.answer(await link.keep_waiting(files.listing(prefix)))
 
     def _count_workers(self, change: int) -> None:
         self._node.connected_workers += change
