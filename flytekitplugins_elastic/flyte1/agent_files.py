@@ -67,7 +67,7 @@ def _takes_paths(kind: Any) -> bool:
 def _copy_out(uri: Any, ctx: FlyteContext) -> str:
     filesystem, path = fsspec.url_to_fs(uri)
     if not filesystem.exists(path):
-        raise FileNotFoundError(f"The task returns {uri}, and rank 0's node has no such file.")
+        raise FileNotFoundError(f"The task returns {uri}, and no such file had been written when rank 0 returned.")
     name = re.sub(r"[*?[]", "_", os.path.basename(path)) or "files"  # flytekit's upload would read it as a pattern.
     local = os.path.join(tempfile.mkdtemp(dir=ctx.file_access.local_sandbox_dir), name)
     copy_to_disk(filesystem, path, local)

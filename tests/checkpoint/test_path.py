@@ -137,5 +137,5 @@ def test_an_agent_file_that_is_returned_and_was_never_written_is_an_error():
     def train() -> FlyteFile:
         return FlyteFile("elastic-agent://best.ckpt")
 
-    with pytest.raises(WorkerFailedError, match="returns elastic-agent://best.ckpt, and rank 0's node has no such"):
+    with pytest.raises(WorkerFailedError, match="returns elastic-agent://best.ckpt, and no such file had been"):
         train()
