@@ -6,6 +6,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
+from checkpoint_servers import Cluster
 from torch import nn
 
 from flytekitplugins_elastic import checkpoint
@@ -41,6 +42,25 @@ def test_a_module_casts_as_it_always_does(place):
     checkpoint.save({"model": place(saved)}, step=0)
     checkpoint.load(into={"model": place(fresh)})
     assert torch.equal(fresh.weight, saved.weight.bfloat16())
+
+
+@pytest.mark.parametrize("restores", [True, False])
+def test_an_optimizer_that_load_could_not_restore_does_not_train_on_without_its_moments(restores):
+    weight = nn.Parameter(torch.zeros(1))
+    weight.grad = torch.ones(1)
+    saved, fresh = torch.optim.Adam([weight]), torch.optim.Adam([weight])
+    saved.step()
+    with Cluster() as cluster:
+        (rank,) = cluster.start_round(cluster.new_node())
+        rank.save({"optimizer": saved.state_dict()}, 1)
+        state = rank.load({"optimizer": fresh.state_dict()})
+    if restores:
+        fresh.load_state_dict(state["optimizer"])
+        fresh.step()
+        assert fresh.state[weight]["step"] == 2
+    else:
+        with pytest.raises(RuntimeError, match=re.escape("state['optimizer'] was only its state_dict()")):
+            fresh.step()
 
 
 class Tally:

@@ -32,6 +32,8 @@ class Filler(Builder):
         """Saved tensors that `into` had no place for."""
         self.unfilled: list[Path] = []
         """Tensors and objects of `into` that the checkpoint has nothing for."""
+        self.bare_optimizers: list[tuple[Path, list[int]]] = []
+        """New optimizers' state dicts in `into`, each with the sizes of its groups. Filling one restores nothing."""
         self._is_source = is_source
         self._copies: dict[int, torch.Tensor] = {}
         self._filled_from: dict[tuple[Any, ...], int] = {}
@@ -132,6 +134,9 @@ class Filler(Builder):
 
     def _fill_mapping(self, node: list[Any], own: Mapping[Any, Any], path: Path) -> Any:
         saved = dict(zip(self.keys(node[1], path), node[2], strict=True))
+        is_new_optimizer = not self._is_in_object and "param_groups" in own and own.get("state") == {}
+        if is_new_optimizer and self._items(saved.get("state"), path):
+            self.bare_optimizers.append((path, [len(group["params"]) for group in own["param_groups"]]))
         was_in_state_dict = self._is_in_state_dict
         self._is_in_state_dict |= node[3] is not None or hasattr(own, "_metadata")
         items = {key: self.fill(item, _place_in(own, key, item), item_path(path, key)) for key, item in saved.items()}

@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...log import logger
 from ..format import classes, layout
-from ..format.builder import Builder, path_text, tag_of
+from ..format.builder import Builder, Path, path_text, tag_of
 from ..format.messages import Borrow, CheckpointError, Key, Outline, Preview, Release, Resume
 from ..format.tree import MAPPINGS
 from .connection import Client
@@ -39,6 +40,8 @@ class Reader:
         state, filler = self.fill(key, into, name, partial(wanted_keys, into) if is_partial else None)
         if into is not None and self._client.rank == 0:
             _warn_of_gaps(filler)
+        for path, group_sizes in filler.bare_optimizers if self._client.is_in_job else ():
+            _refuse_step_unless_restored(path, group_sizes)
         return state
 
     def fill(
@@ -122,6 +125,23 @@ def wanted_keys(keys: Container[Any], node: Any) -> Any:
 
 def _names_keys(into: Any) -> bool:
     return isinstance(into, Mapping) and bool(into) and not classes.is_stateful(into)
+
+
+def _refuse_step_unless_restored(path: Path, group_sizes: list[int]) -> None:
+    """The program may yet call `load_state_dict` itself. If it does not, it would train on without the moments."""
+
+    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        nonlocal is_checked
+        if not is_checked and [len(group["params"]) for group in optimizer.param_groups] == group_sizes:
+            is_checked = True  # torch is going through its hooks, so this one cannot be removed.
+            if not optimizer.state:
+                raise CheckpointError(
+                    f"The optimizer has not been restored, since {path_text(path)} was only its state_dict(): put the "
+                    "optimizer itself in the state, or call its load_state_dict after checkpoint.load."
+                )
+
+    is_checked = False
+    register_optimizer_step_pre_hook(check)
 
 
 def _warn_of_gaps(filler: Filler) -> None:

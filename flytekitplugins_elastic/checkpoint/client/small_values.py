@@ -85,6 +85,8 @@ class SmallValues:
             if tag == "dtensor" or (tag in nodes.ARRAYS and any(i in shared for i in nodes.tensors_in(node))):
                 return SHARED
             if tag in MAPPINGS:
+                if node[2] and all(type(item) is list and item[0] in shared for item in node[2]):
+                    return SHARED  # As below, and faster: most of a real state is such dicts.
                 pairs = zip(node[1], node[2], strict=True)
                 items = [SHARED if key in shared_keys or _is_statistic(key) else item for key, item in pairs]
                 node = [tag, node[1], items, node[3] and SHARED, *node[4:]]
