@@ -2,6 +2,5 @@
 
 WORKER_LIBRARIES = (
     "flytekitplugins_elastic.flyte1.script",  # First, since a branch with no warm process to fork imports only that.
-    "flytekitplugins_elastic.flyte1.warm_up",
     "flytekitplugins_elastic.checkpoint.client.session",
 )

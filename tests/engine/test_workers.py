@@ -118,21 +118,6 @@ def test_workers_follow_the_callers_umask_and_limits():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-@pytest.mark.cold
-def test_flytekit_has_nothing_left_to_import_at_a_workers_first_task(tmp_path, monkeypatch):
-    lines = ["import sys, flytekit", "before = set(sys.modules)", "@flytekit.task", "def first(n: int): ..."]
-    (tmp_path / "first_task.py").write_text("\n".join([*lines, "IMPORTED = sorted(set(sys.modules) - before)"]))
-    monkeypatch.syspath_prepend(tmp_path)
-
-    @task(task_config=TWO)
-    def imported():
-        import first_task
-
-        assert first_task.IMPORTED == []
-
-    imported()
-
-
 def test_the_caller_is_left_as_it_was():
     def snapshot():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)]
