@@ -12,8 +12,10 @@ from flytekit.core.context_manager import FlyteContext, OutputMetadata
 from flytekit.deck.deck import Deck, TimeLineDeck
 from flytekit.exceptions.user import FlyteRecoverableException
 
+from ..engine.agent.environment import MAX_NODES
 from ..engine.checkpoint_path import Run
 from ..engine.worker.failures import Recoverable
+from ..engine.worker.node_record import NodeRecord
 from .agent_files import export_agent_files
 from .context import WorkerContext
 from .node_paths import Roots
@@ -52,8 +54,10 @@ class Call:
 
     def __call__(self) -> Returned:
         env, roots = dict(os.environ), Roots.here(self.context.working_directory)  # The function may change both.
+        if self.directories and env[MAX_NODES] != "1":
+            NodeRecord(self.directories.record).note_round()
         returned = self._call(env["RANK"] == "0")
-        if self.output_types and env["RANK"] == "0" and env["GROUP_WORLD_SIZE"] != "1":
+        if self.output_types and env["RANK"] == "0" and env[MAX_NODES] != "1":
             announce(returned.value, self.output_types, roots, env)
         return returned
 

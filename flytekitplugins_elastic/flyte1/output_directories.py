@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
-import typing
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from flytekit import FlyteDirectory
 
+from ..engine.output_types import field_types, may_hold
 from ..engine.worker.directories import SealedStore, merge_directories
+from ..engine.worker.node_record import NodeRecord
 from .node_paths import Place, Roots
 
 _RETURNED = "returned directories"
 
 
-def may_hold_directories(kind: Any, seen: frozenset[Any] = frozenset()) -> bool:
-    if _is_directory_type(kind):
-        return True
-    inner = [*typing.get_args(kind), *_fields(kind).values()]
-    return id(kind) not in seen and any(may_hold_directories(each, seen | {id(kind)}) for each in inner)
+def may_hold_directories(kind: Any) -> bool:
+    return may_hold(kind, FlyteDirectory)
 
 
 @dataclass(frozen=True)
@@ -31,13 +28,13 @@ class OutputDirectories:
 
     working_directory: str
     record: str
-    """A file of this node's, which outlives the round."""
+    """The start of the names of this node's files that outlive the round."""
     declared: Sequence[Place] | None = None
 
     def __call__(self) -> None:
         store, roots = SealedStore(os.environ), Roots.here(self.working_directory)
         places = json.loads(store.get(_RETURNED)) if self.declared is None else self.declared
-        merge_directories([roots.path_of(place) for place in places], store, self.record)
+        merge_directories([roots.path_of(place) for place in places], store, NodeRecord(self.record))
 
 
 def announce(value: Any, kinds: Sequence[Any], roots: Roots, env: Mapping[str, str]) -> None:
@@ -58,20 +55,5 @@ def _local_directories(value: Any, kind: Any) -> Iterator[str]:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _local_directories(item, kind)
     else:
-        for name, field_kind in _fields(type(value)).items():
+        for name, field_kind in field_types(type(value)).items():
             yield from _local_directories(getattr(value, name, None), field_kind)
-
-
-def _is_directory_type(kind: Any) -> bool:
-    return isinstance(kind, type) and not typing.get_origin(kind) and issubclass(kind, FlyteDirectory)
-
-
-def _fields(kind: Any) -> dict[str, Any]:
-    if not isinstance(kind, type):
-        return {}
-    if hasattr(kind, "model_fields"):
-        return {name: field.annotation for name, field in kind.model_fields.items()}
-    try:
-        return typing.get_type_hints(kind) if dataclasses.is_dataclass(kind) else {}
-    except NameError:  # A class that is defined in a function, with its types as text.
-        return {field.name: field.type for field in dataclasses.fields(kind)}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
+import tempfile
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,13 +14,21 @@ from typing import Any
 
 import flyte.report
 from flyte.errors import NonRecoverableError, RuntimeUserError
+from flyte.extend import AsyncFunctionTaskTemplate
+from flyte.io import Dir
 from flyte.models import TaskContext
 
+from ..engine.agent.environment import MAX_NODES
+from ..engine.output_types import may_hold
 from ..engine.protocol.blame import explain
 from ..engine.protocol.messages import Failure
 from ..engine.worker.nccl_timeout import set_default_nccl_timeout
+from ..engine.worker.node_record import NodeRecord
 from . import internals
 from .config import COLLECTIVE_TIMEOUT
+from .output_directories import OutputDirectories, Uploads
+
+Task = AsyncFunctionTaskTemplate[Any, Any, Any]
 
 
 class _Revival:
@@ -46,15 +56,23 @@ class Call:
     inputs: dict[str, Any]
     context: TaskContext
     settings: Any
+    directories: OutputDirectories | None
 
     @classmethod
-    def of(cls, function: Callable[..., Any], inputs: dict[str, Any], context: TaskContext) -> Call:
-        own = context.replace(report=flyte.report.Report(context.report.name))
-        return cls(_Revival(), function, inputs, own, internals.settings())
+    def of(cls, task: Task, inputs: dict[str, Any], context: TaskContext) -> Call:
+        own, settings = context.replace(report=flyte.report.Report(context.report.name)), internals.settings()
+        record = os.path.join(tempfile.gettempdir(), f"flyte-elastic-directories-{uuid.uuid4().hex}")
+        has_directories = any(may_hold(kind, Dir) for kind in task.interface.outputs.values())
+        directories = OutputDirectories(record, own, settings) if has_directories else None
+        return cls(_Revival(), task.func, inputs, own, settings, directories)
 
     def __call__(self) -> Returned:
         if seconds := os.environ.get(COLLECTIVE_TIMEOUT):
             set_default_nccl_timeout(timedelta(seconds=int(seconds)))
+        uploads = None
+        if self.directories and os.environ[MAX_NODES] != "1":
+            NodeRecord(self.directories.record).note_round()
+            uploads = Uploads() if os.environ["RANK"] == "0" else None
         with internals.entered(self.context, self.settings):
             try:
                 value = self.function(**self.inputs)
@@ -63,6 +81,8 @@ class Call:
                 if type(error) is NonRecoverableError:
                     raise
                 raise NonRecoverableError(str(error), error.code) from error  # Other nodes see only a type's name.
+        if uploads:
+            uploads.announce(value)
         return Returned(value, {name: tab.get_html() for name, tab in self.context.report.tabs.items() if tab.content})
 
 

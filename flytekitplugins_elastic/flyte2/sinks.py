@@ -10,7 +10,6 @@ from typing import Any
 
 import flyte.report
 from flyte.errors import BaseRuntimeError, CustomError
-from flyte.extend import AsyncFunctionTaskTemplate
 from flyte.models import TaskContext
 
 from ..checkpoint.format.location import BlobLocation, write_whole
@@ -18,9 +17,7 @@ from ..engine import JoinSpec, Outcome, checkpoint_path, pod
 from ..engine.placement import Setting
 from ..report.reporter import Reporter, chosen_events_file
 from . import internals
-from .call import Call, error_for
-
-Task = AsyncFunctionTaskTemplate[Any, Any, Any]
+from .call import Call, Task, error_for
 
 
 class TabReporter(Reporter):
@@ -54,7 +51,7 @@ class PodSink(TabReporter):
     def convert_inputs(self) -> Call:
         inputs, self._artifacts = asyncio.run(internals.read_inputs(self._context, self._task.interface))
         self._run = checkpoint_path.resolve(self._setting.config, inputs)
-        return Call.of(self._task.func, inputs, self._context)
+        return Call.of(self._task, inputs, self._context)
 
     def locate_checkpoints(self) -> BlobLocation | None:
         return self._setting.lasting(self._run, self._join.job_id)

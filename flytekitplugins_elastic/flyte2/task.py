@@ -80,13 +80,12 @@ class ElasticTask(AsyncFunctionTaskTemplate[Any, Any, Any]):
             if given and self._is_pod_of_a_job():
                 self._run_pod(given, setting, placement)
             placement.check_fitness()
-            call = inspect.signature(self.func).bind(*args, **kwargs)
-            call.apply_defaults()
-            run = checkpoint_path.resolve(setting.config, call.arguments)
-            work = Work(
-                partial(Call.of, self.func, dict(call.arguments), given or _local_context(self.name)),
-                locate=partial(setting.lasting, run, placement.spec.join.job_id),
-            )
+            bound = inspect.signature(self.func).bind(*args, **kwargs)
+            bound.apply_defaults()
+            run = checkpoint_path.resolve(setting.config, bound.arguments)
+            call = Call.of(self, dict(bound.arguments), given or _local_context(self.name))
+            locate = partial(setting.lasting, run, placement.spec.join.job_id)
+            work = Work(lambda: call, locate=locate, epilogue=lambda: call.directories)
             outcome = engine.run(placement.spec, work, reporter := TabReporter(self, setting, is_direct_call=not given))
         except NodeSetupError as error:
             raise RuntimeUserError("SetupError", str(error)) from None  # A retry may get another machine.
@@ -100,12 +99,15 @@ class ElasticTask(AsyncFunctionTaskTemplate[Any, Any, Any]):
 
     def _run_pod(self, context: TaskContext, setting: Setting, placement: Placement) -> NoReturn:
         sink = PodSink(self, context, setting, placement.spec.join)
+        call: Call | None = None
 
         def prepare() -> Call:
+            nonlocal call
             placement.check_fitness()
-            return sink.convert_inputs()
+            return (call := sink.convert_inputs())
 
-        pod.run_pod(placement.spec, Work(prepare, locate=sink.locate_checkpoints), sink)
+        work = Work(prepare, locate=sink.locate_checkpoints, epilogue=lambda: call and call.directories)
+        pod.run_pod(placement.spec, work, sink)
         raise SystemExit(0)  # Or the runtime would store a result of its own.
 
     def _setting(self, context: TaskContext | None) -> Setting:

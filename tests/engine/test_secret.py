@@ -316,7 +316,7 @@ class TestDirectories:
         (tmp_path / "out").mkdir()
         (tmp_path / "private").write_text("private")
         with ThreadPoolExecutor(1) as pool:
-            offering = pool.submit(directories._offer, tmp_path / "out", directories._Link(open_store(), 1, 0))
+            offering = pool.submit(directories._offer, tmp_path / "out", directories._Link(open_store(), 1, 0), [])
             link = directories._Link(open_store(), 0, 1)
             assert link.receive_json() == {}
             link.send_json(asked)

@@ -11,6 +11,7 @@ from ...log import logger
 from ..output import WorkerPlace
 from ..protocol.messages import Device, View
 from ..spec import NodeSetupError, Spec
+from ..worker.node_record import ROUND, describe_round
 from .process import ProcessSpec
 
 AGENT_PID = "FLYTE_ELASTIC_AGENT_PID"
@@ -63,6 +64,7 @@ def worker_specs(spec: Spec, view: View, node_rank: int, work: int, extra: Mappi
         "TORCHELASTIC_ERROR_FILE": "",  # torch's `@record` then logs, and the exception reaches us as any other.
         AGENT_PID: os.getpid(),
         MAX_NODES: spec.join.nodes.max,
+        ROUND: describe_round(view, node_rank),
     }
     env = {**spec.env, **extra, **{name: str(value) for name, value in shared.items()}}
     return [

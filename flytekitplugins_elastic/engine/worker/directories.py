@@ -8,18 +8,22 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from ...log import logger
 from ..cipher import Cipher, ForeignMessageError
+from ..protocol.texts import list_names
 from ..secret import STORE_KEY
+from .leftovers import Leftovers, round_at
+from .node_record import NodeRecord, Round
 
 _CHUNK = 4 << 20
 """The store refuses values over 8 MiB."""
@@ -55,24 +59,53 @@ class SealedStore:
         return value
 
 
-def merge_directories(directories: Sequence[str], store: SealedStore, record: str) -> None:
+class _File(NamedTuple):
+    serial: int
+    """Of the round in which it was last written."""
+    identity: list[int]
+
+
+def merge_directories(directories: Sequence[str], store: SealedStore, record: NodeRecord) -> list[str]:
+    """Gives the files that it has written or removed on this node."""
     node, nodes = int(os.environ["GROUP_RANK"]), int(os.environ["GROUP_WORLD_SIZE"])
+    rounds = record.rounds()
+    changed = _forget_earlier_rounds(record.taken)
     if node:
-        link = _Link(store, node, 0)
+        (link := _Link(store, node, 0)).send_json(rounds)
         for directory in directories:
-            _offer(Path(directory), link)
-        return
-    _forget_earlier_rounds(record)
+            _offer(Path(directory), link, rounds)
+        return changed
     links = [_Link(store, 0, other) for other in range(1, nodes)]
-    for directory in directories:
-        if differing := sorted({name for link in links for name in _take(Path(directory), link, record)}):
-            names = repr(differing[0]) + (f" and {len(differing) - 1} more" if differing[1:] else "")
-            logger.warning("nodes wrote different files as %s in %s: keeping the lowest rank's", names, directory)
+    known = {each.serial: each for each in (*(Round(*row) for link in links for row in link.receive_json()), *rounds)}
+    for directory in map(Path, directories):
+        listings = [_list(directory, rounds), *(_receive_listing(directory, link) for link in links)]
+        Leftovers([{name: file.serial for name, file in each.items()} for each in listings], known).check(
+            str(directory)
+        )
+        changed += _gather(directory, listings, links, record.taken)
+    if directories and any(each.has_lost_a_node for each in known.values()):
+        logger.info(
+            "a file that a lost node had only on its own disk is not in the output, unless it was written again"
+        )
+    return changed
 
 
-def _offer(directory: Path, link: _Link) -> None:
-    files = (Path(folder, name) for folder, _, names in os.walk(directory) for name in names if name != _DRAFT)
-    link.send_json(offered := {str(path.relative_to(directory)): _identity(path) for path in files if path.is_file()})
+def _list(directory: Path, rounds: Sequence[Round]) -> dict[str, _File]:
+    skew = 0
+    with contextlib.suppress(OSError):
+        if len(rounds) > 1:  # A shared volume stamps files by its own clock.
+            os.utime(directory)
+            skew = directory.stat().st_ctime_ns - time.time_ns()
+    paths = (Path(folder, name) for folder, _, names in os.walk(directory) for name in names if name != _DRAFT)
+    return {  # By ctime, since a copy may keep its source's mtime.
+        str(path.relative_to(directory)): _File(round_at(path.stat().st_ctime_ns - skew, rounds), _identity(path))
+        for path in paths
+        if path.is_file()
+    }
+
+
+def _offer(directory: Path, link: _Link, rounds: Sequence[Round]) -> None:
+    link.send_json(offered := _list(directory, rounds))
     wanted, to_compare = link.receive_json()
     if others := {*wanted, *to_compare} - offered.keys():
         raise ValueError(f"Another node asks for {min(others)!r}, which is not one of the files in {directory}.")
@@ -81,40 +114,69 @@ def _offer(directory: Path, link: _Link) -> None:
         link.send(_chunks(directory / name))
 
 
-def _take(directory: Path, link: _Link, record: str) -> list[str]:
-    """Gives the names under which the other node has something else."""
-    wanted, to_compare, differing = [], [], []
-    for name, identity in link.receive_json().items():
-        path = Path(os.path.normpath(directory / name))
-        if not path.is_relative_to(directory):
+def _receive_listing(directory: Path, link: _Link) -> dict[str, _File]:
+    listing = {name: _File(*file) for name, file in link.receive_json().items()}
+    for name in listing:
+        if not Path(os.path.normpath(directory / name)).is_relative_to(directory):
             raise ValueError(f"Another node offers {name!r}, which is outside {directory}.")
-        if not os.path.lexists(path) and not any(parent.is_file() for parent in path.parents):
-            wanted.append(name)
-        elif not path.is_file() or _identity(path)[0] != identity[0]:
-            differing.append(name)
-        elif _identity(path) != identity:  # Otherwise it is the same file, on a shared disk.
-            to_compare.append(name)
-    link.send_json([wanted, to_compare])
-    digests = zip(to_compare, link.receive_json(), strict=True)
-    differing += [name for name, digest in digests if _digest(directory / name) != digest]
-    for path in (directory / name for name in wanted):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(directory / _DRAFT, "wb") as draft:
-            draft.writelines(link.receive())
-        with open(record, "a") as taken:
-            print(json.dumps([str(path), _identity(directory / _DRAFT)]), file=taken)
-        os.replace(directory / _DRAFT, path)
+    return listing
+
+
+def _gather(
+    directory: Path, listings: Sequence[Mapping[str, _File]], links: Sequence[_Link], record: Path
+) -> list[str]:
+    """Of the files under one name, the latest round's is kept, and within a round the lowest rank's."""
+    best: dict[str, _File] = {}
+    for name, file in (each for listing in listings for each in listing.items()):
+        if name not in best or file.serial > best[name].serial:
+            best[name] = file
+    taken: list[str] = []
+    differing: set[str] = set()
+    for link, listing in zip(links, listings[1:], strict=True):
+        wanted, to_compare = [], []
+        for name, file in listing.items():
+            path, own = directory / name, listings[0].get(name)
+            if file.serial < best[name].serial or (own and own.identity == file.identity):  # As on a shared disk.
+                continue
+            if path.is_dir() or any(parent.is_file() for parent in path.parents):
+                differing.add(name)
+            elif file is best[name]:
+                wanted.append(name)
+            elif file.identity[0] != best[name].identity[0]:
+                differing.add(name)
+            elif file.identity != best[name].identity:
+                to_compare.append(name)
+        link.send_json([wanted, to_compare])
+        digests = zip(to_compare, link.receive_json(), strict=True)
+        differing |= {name for name, digest in digests if _digest(directory / name) != digest}
+        taken += [_take(directory, name, link, record) for name in wanted]
     (directory / _DRAFT).unlink(missing_ok=True)
-    return differing
+    if differing:
+        names = list_names(map(repr, sorted(differing)))
+        logger.warning("nodes wrote different files as %s in %s: keeping the lowest rank's", names, directory)
+    return taken
 
 
-def _forget_earlier_rounds(record: str) -> None:
-    """What was brought here before a restart would now pass for this node's own, and win over the newer file."""
+def _take(directory: Path, name: str, link: _Link, record: Path) -> str:
+    (path := directory / name).parent.mkdir(parents=True, exist_ok=True)
+    with open(directory / _DRAFT, "wb") as draft:
+        draft.writelines(link.receive())
+    with open(record, "a") as taken:
+        print(json.dumps([str(path), _identity(directory / _DRAFT)]), file=taken)
+    os.replace(directory / _DRAFT, path)
+    return str(path)
+
+
+def _forget_earlier_rounds(record: Path) -> list[str]:
+    """What was brought here before a restart would now pass for this node's own work."""
+    removed = []
     with contextlib.suppress(FileNotFoundError):
-        for path, identity in map(json.loads, Path(record).read_text().splitlines()):
+        for path, identity in map(json.loads, record.read_text().splitlines()):
             if os.path.isfile(path) and _identity(Path(path)) == identity:
                 os.remove(path)
+                removed.append(path)
         os.remove(record)
+    return removed
 
 
 def _identity(path: Path) -> list[int]:
