@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import gc
+import logging
 import os
 import socket
 import stat
@@ -16,6 +17,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from ... import cuda
+from ...log import logger
 from ...threads import start_thread
 from ..worker import interpreter, supervisor, warm
 from ..worker.cold_start import python_command
@@ -72,8 +74,14 @@ class ForkMethod(StartMethod):
 
     @staticmethod
     def _fork(fds: Sequence[int]) -> int:
-        if pid := os.fork():
-            return pid
+        # The agent logs as it forks. A file that it was writing to would stay locked for good in the worker.
+        with contextlib.ExitStack() as locks:
+            for handler in (*logger.handlers, *logging.root.handlers):
+                handler.acquire()
+                locks.callback(handler.release)
+            if pid := os.fork():
+                return pid
+            locks.pop_all()  # `logging` gives a fork new ones.
         interpreter.begin_afresh()
         gc.freeze()
         # A copy of the agent's sockets would hide its death. Their numbers stay taken, as objects still hold them.
