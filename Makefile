@@ -6,12 +6,12 @@ export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 # Modules are compiled when first used: most never are, and pip would spend minutes on them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test long lint bench chaos simulate examples frameworks flyte2 cluster-test gpu-test image-test tools
+.PHONY: demo test long lint bench chaos simulate examples frameworks versions flyte2 cluster-test gpu-test image-test tools
 
 demo: $(VENV)/.demo
 	python examples/workflow.py
 
-test: $(VENV)/.dev tools
+test: $(VENV)/.dev $(VENV)/.oldest tools
 	pytest -n 4 --dist worksteal -m 'not long' $(ARGS)
 
 long: $(VENV)/.dev tools
@@ -35,8 +35,11 @@ chaos: $(VENV)/.dev tools simulate
 examples: $(VENV)/.dev
 	ALL_EXAMPLES=1 pytest tests/test_examples.py $(ARGS)
 
-frameworks: $(VENV)/.dev
-	ALL_FRAMEWORKS=1 pytest tests/frameworks $(ARGS)
+frameworks: $(VENV)/.dev $(VENV)/.oldest
+	ALL_FRAMEWORKS=1 pytest -n auto tests/frameworks $(ARGS)
+
+versions: $(VENV)/.dev
+	ALL_VERSIONS=1 pytest tests/frameworks/test_versions.py $(ARGS)
 
 flyte2: $(VENV)/.dev tools
 	ALL_ON_FLYTE2=1 pytest -n 2 tests/engine/test_faults.py $(ARGS)
@@ -68,6 +71,10 @@ $(VENV)/.demo: setup.py | $(BIN)/python
 
 $(VENV)/.gpu: setup.py | $(BIN)/python
 	$(BIN)/pip install -q $$(grep '^torch==' requirements-dev.txt) transformers accelerate lightning -e .
+	touch $@
+
+$(VENV)/.oldest: tests/frameworks/versions.py $(VENV)/.dev
+	python tests/frameworks/versions.py
 	touch $@
 
 # The import compiles the largest libraries once, so that no test or benchmark pays for it.

@@ -20,6 +20,8 @@ MAX_NAME = 112
 RING_SLOTS = 8192
 _SLOT = struct.Struct(f"qd{MAX_NAME}s")
 _RING = 128
+_TRACE = _RING + RING_SLOTS * _SLOT.size
+_TRACE_SIZE = 128 << 10
 
 
 class Cell(IntEnum):
@@ -47,9 +49,11 @@ class ProgressCounter:
     """One worker's counts, and a ring of the values that it has logged. Both outlive a worker that is killed."""
 
     def __init__(self, fd: int) -> None:
-        os.ftruncate(fd, size := _RING + RING_SLOTS * _SLOT.size)
+        os.ftruncate(fd, size := _TRACE + _TRACE_SIZE)
         self._memory = memoryview(mmap.mmap(fd, size))
         self.cells = self._memory[:_RING].cast("d")
+        self.trace = self._memory[_TRACE:]
+        """The latest steps of a resumable run. The agent hands them on to the next worker of this rank."""
         self._writing, self._read = threading.Lock(), 0
 
     @property
@@ -92,13 +96,26 @@ class ProgressCounter:
 
 
 _reporting: tuple[ProgressCounter, Callable[[], None]] | None = None
+_on_verdict: Callable[[bool, int, str], None] | None = None
 _on_their_way: deque[tuple[str, int, Any, Any]] = deque()
 """Values that a GPU has yet to copy here, each with the event that follows its copy."""
 
 
-def report_to(counter: ProgressCounter, on_first_beat: Callable[[], None]) -> None:
-    global _reporting
-    _reporting = counter, on_first_beat
+def report_to(
+    counter: ProgressCounter, on_first_beat: Callable[[], None], on_verdict: Callable[[bool, int, str], None]
+) -> None:
+    global _reporting, _on_verdict
+    _reporting, _on_verdict = (counter, on_first_beat), on_verdict
+
+
+def trace_memory() -> memoryview:
+    return _reporting[0].trace if _reporting else memoryview(bytearray(_TRACE_SIZE))
+
+
+def tell_verdict(is_verified: bool, step: int, text: str) -> None:
+    """On a resume, for the log and the report."""
+    if _on_verdict:
+        _on_verdict(is_verified, step, text)
 
 
 def heartbeat() -> None:

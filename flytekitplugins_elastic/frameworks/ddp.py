@@ -6,18 +6,31 @@ import gc
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from .patches import class_names, refuse, wrapped
-from .ranks import world_size
+from .ranks import largest, world_size
 
 
-def prepare(model: nn.Module) -> None:
-    """Before the first step. A model that DDP does not wrap needs nothing."""
-    if world_size() > 1 and (ddp := _wrapper_of(model)) is not None:
-        if any(class_names(state) & {"PowerSGDState", "PostLocalSGDState"} for _, state in ddp._comm_hooks):
-            refuse("DDP's PowerSGD and post-local SGD hooks, which keep a state on each rank", "compress to bf16")
-        _settle_buckets(ddp)
+def prepare(model: nn.Module) -> list[nn.Parameter]:
+    """Before the first step. It gives the parameters that DDP leaves out because they are frozen."""
+    if world_size() == 1 or (ddp := _wrapper_of(model)) is None:
+        return []
+    if any(class_names(state) & {"PowerSGDState", "PostLocalSGDState"} for _, state in ddp._comm_hooks):
+        refuse("DDP's PowerSGD and post-local SGD hooks, which keep a state on each rank", "compress to bf16")
+    _settle_buckets(ddp)
+    return [parameter for parameter in ddp.parameters() if not parameter.requires_grad]
+
+
+def average_gradients(left_out: list[nn.Parameter]) -> None:
+    """Of those that have been unfrozen since. Each rank would train a copy of its own, and only one would be saved."""
+    if not (unfrozen := [parameter for parameter in left_out if parameter.requires_grad]):
+        return
+    for parameter, is_used in zip(unfrozen, largest([each.grad is not None for each in unfrozen]), strict=True):
+        if is_used:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            dist.all_reduce(parameter.grad.div_(world_size()))
 
 
 def _settle_buckets(ddp: Any) -> None:

@@ -1,10 +1,13 @@
-"""The global random generators of Python, NumPy and torch, as one value."""
+"""Random generators: the global ones of Python, NumPy and torch as one value, and those that objects hold."""
 
 from __future__ import annotations
 
+import json
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import msgspec
@@ -12,6 +15,15 @@ import numpy as np
 import torch
 
 from .. import cuda
+from ..progress import keep_alive
+
+HeldState = dict[str, tuple[str, Any]]
+"""For each path from the root, the kind of value that is there and its state."""
+
+_EPOCHS = ("epoch", "_epoch", "current_epoch")
+_GLOBAL = {id(vars(random)["_inst"]), id(np.random.mtrand._rand), id(torch.default_generator)}
+_OPAQUE = (type, ModuleType, FunctionType, MethodType, torch.nn.Module, torch.Tensor)
+_DEPTH, _LENGTH = 6, 32
 
 
 def capture() -> bytes:
@@ -42,6 +54,130 @@ def borrowed(state: bytes | None) -> Iterator[None]:
     finally:
         if own:
             restore(own)
+
+
+def isolated(items: Iterator[Any], salt: int, skip: int = 0) -> Iterator[Any]:
+    """After its first item, `items` draws from global generators of its own, so training cannot change what it yields.
+
+    Each is seeded from the one that it stands for. Ranks that draw the same numbers therefore go on doing so.
+    """
+    pending = list(islice(items, 1))
+    shared = _swap()
+    random.seed(random.getrandbits(62) + salt)
+    np.random.seed([np.random.randint(2**31), salt])
+    torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")) + salt)
+    try:
+        for _ in range(skip):
+            keep_alive()
+            pending = pending and list(islice(items, 1))
+    finally:
+        own = _swap(shared)
+    while pending:
+        yield pending.pop()
+        shared = _swap(own)
+        try:
+            pending = list(islice(items, 1))
+        finally:
+            own = _swap(shared)
+
+
+def _swap(state: Any = None) -> Any:
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    if state:
+        random.setstate(state[0])
+        np.random.set_state(state[1])
+        torch.set_rng_state(state[2])
+    return before
+
+
+class Held:
+    """The generators in the attributes of some objects and of their parts, and the epoch that seeds them."""
+
+    def __init__(self, **roots: Any) -> None:
+        self._roots = roots
+        self._found: dict[str, tuple[Any, Any]] = {}
+        """Each path's container, and the key in it."""
+        self.search()
+
+    def search(self) -> None:
+        """Some objects make their generator when it is first used."""
+        self._found, seen = {}, set(_GLOBAL)
+        level = [(name, self._roots, name) for name in self._roots]
+        for _ in range(_DEPTH):
+            parents, level = level, []
+            for path, container, key in parents:
+                value = container[key]
+                if key in _EPOCHS and type(value) is int:
+                    self._found[path] = container, key
+                elif id(value) not in seen:
+                    seen.add(id(value))
+                    if type(value) in _KINDS:
+                        self._found[path] = container, key
+                    elif (parts := _parts_of(value)) is not None:
+                        keys = parts if isinstance(parts, dict) else range(len(parts))
+                        level += [(f"{path}.{key}", parts, key) for key in keys if key not in ("trainer", "_trainer")]
+
+    def capture(self) -> HeldState:
+        values = ((path, container[key]) for path, (container, key) in self._found.items())
+        return {path: (_KINDS[type(value)], _state_of(value)) for path, value in values if type(value) in _KINDS}
+
+    def restore(self, saved: HeldState) -> None:
+        for path, (kind, state) in saved.items():
+            container, key = self._found.get(path) or self._unused_place(path)
+            if container is not None and (value := _with_state(container[key], kind, state)) is not container[key]:
+                container[key] = value
+        if saved.keys() - self._found.keys():
+            self.search()
+
+    def _unused_place(self, path: str) -> tuple[Any, Any]:
+        *owners, name = path.split(".")
+        parts: Any = self._roots
+        for owner in owners:
+            parts = _parts_of(parts.get(owner)) if isinstance(parts, dict) else None
+        return (parts, name) if isinstance(parts, dict) and parts.setdefault(name) is None else (None, None)
+
+
+_KINDS: dict[type, str] = {
+    int: "epoch",
+    random.Random: "python",
+    np.random.Generator: "numpy",
+    np.random.RandomState: "numpy_legacy",
+    torch.Generator: "torch",
+}
+
+
+def _parts_of(value: Any) -> Any:
+    if type(value) in (list, tuple, dict):  # A long one is data.
+        return value if len(value) <= _LENGTH else None
+    parts = None if isinstance(value, _OPAQUE) else getattr(value, "__dict__", None)
+    return parts if type(parts) is dict else None
+
+
+def _state_of(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return value.get_state().numpy().tobytes()
+    if isinstance(value, random.Random):
+        return msgspec.msgpack.encode(value.getstate())
+    if isinstance(value, int):
+        return value
+    state = value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state(legacy=False)
+    return json.dumps(state, default=np.ndarray.tolist)
+
+
+def _with_state(value: Any, kind: str, state: Any) -> Any:
+    """`value` is None if its owner has not made it yet."""
+    if kind == "torch":
+        return (value or torch.Generator()).set_state(_as_tensor(state))
+    if kind == "python":
+        value, (version, words, gauss) = value or random.Random(), msgspec.msgpack.decode(state)
+        value.setstate((version, tuple(words), gauss))
+    elif kind == "numpy":
+        value = value or np.random.default_rng()
+        value.bit_generator.state = json.loads(state)
+    elif kind == "numpy_legacy":
+        value = value or np.random.RandomState()
+        value.set_state(json.loads(state))
+    return state if kind == "epoch" else value
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:

@@ -27,12 +27,12 @@ def fetches_per_batch(loader: Any) -> int:
     return world_size() if is_dispatcher(loader) and not loader.split_batches else 1
 
 
-def follow(loader: Any, ahead: int, skipped: int = 0) -> Position:
+def follow(loader: Any, ahead: int) -> Position:
     """Accelerate itself loads one batch more than the `ahead` that its user has taken."""
     inner = loader.base_dataloader
     splits = getattr(inner.batch_sampler, "split_batches", False)
     ranks = 1 if is_dispatcher(loader) or splits else world_size()
-    position = Position(inner, ranks, (ahead + 1) * fetches_per_batch(loader), skipped)
+    position = Position(inner, ranks, (ahead + 1) * fetches_per_batch(loader))
     loader.base_dataloader = position.tracked
     return position
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import signal
 import statistics
 import time
 from collections.abc import Callable
@@ -14,10 +16,15 @@ from ..checkpoint.client.session import current_session
 from ..engine.worker.failures import SetupError
 from ..log import logger
 from . import ranks
+from .kept_files import KeptFiles
 from .patches import refuse
+from .trace import Trace
 
 BUDGET = 0.015
 """The share of the time that saves may take. It leaves room under 2% for the agent's part, which is not measured."""
+
+_UNCOMPARED = ("trainer", "resumable", "files")
+"""Logs and timers differ between ranks, so they are not compared. Rank 0's are saved."""
 
 _has_trained = False
 
@@ -50,23 +57,42 @@ class Box:
         self.contents = contents
 
 
+@dataclass
+class Snapshot:
+    shared: dict[str, Any] = field(default_factory=dict)
+    progress: dict[str, Any] | None = None
+    """What is needed to plan a resume. None before training has begun."""
+    own: dict[str, Any] = field(default_factory=dict)
+    """This rank's small values, which every node gets."""
+    per_rank: Any = None
+
+
 class Saver:
-    def __init__(self, library: str) -> None:
+    def __init__(self, library: str, every: int | None) -> None:
         global _has_trained
         if _has_trained:  # After a restart, the first would resume from the second's step.
             refuse("a second training run in one task", "give each run a task of its own")
-        _has_trained, self._library, self._session = True, library, current_session()
+        _has_trained, self._library, self._every, self._session = True, library, every, current_session()
         saved = self._session.load_keys({"resumable": {}, "ranks": None})
         if saved is not None and saved["resumable"].get("library") != library:
             raise SetupError(
                 f"This job has a checkpoint that is not from a resumable Trainer of {library}: "
                 "do not call checkpoint.save beside resumable, and give each kind of run its own checkpoint_path."
             )
-        head = saved["resumable"] if saved else {}
+        head, self._rows = (saved["resumable"], saved["ranks"]) if saved else ({}, ())
         self.progress: dict[str, Any] | None = head.get("progress")
-        """What the library's support saved to plan a resume, or None on a first start."""
+        """That of the snapshot to resume from, or None if training starts from the beginning."""
         self.own: dict[str, Any]
         self.own, self.is_own = ranks.unpack(saved["ranks"]) if saved else ({}, False)
+        self.step: int = head.get("step", 0)
+        """The newest that is saved."""
+        self.is_first_start = saved is None
+        self.is_same_job = head.get("job") == _job() and self._session.client.round > head["round"]
+        self.files = KeptFiles(head.get("files", {}), lambda: self.read("files"))
+        is_resumed = self.progress is not None
+        self.trace = Trace(
+            head.get("trace") if self.is_own and is_resumed else None, is_resumed, self._session.client.round
+        )
         self._pace = Pace(**head.get("pace", {}))
         self._last: tuple[int, float] | None = None
         self._cost = 0.0
@@ -74,25 +100,67 @@ class Saver:
     def load(self, into: dict[str, Any]) -> None:
         self._session.load_keys(into)
 
+    def read(self, key: str) -> Any:
+        self.load({key: (box := Box())})
+        return box.contents
+
+    def read_per_rank(self) -> Any:
+        return self._session.load_per_rank() if self.is_own else None
+
+    def own_of_every_rank(self) -> list[dict[str, Any]]:
+        return [ranks.read(row) for row in self._rows]
+
     def is_due(self, step: int) -> bool:
         """The step that a worker starts from is saved already, or needs no saving."""
         self._last = self._last or (step, time.perf_counter())
-        return step - self._last[0] >= self._pace.interval
+        return step - self._last[0] >= (self._every or self._pace.interval)
 
-    def save(self, step: int, describe: Callable[[], tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]) -> None:
-        """`describe` gives the shared state, the progress, and this rank's own state."""
+    def save_the_start(self) -> None:
+        """Of the run's loggers alone, so that a restart before the first save opens the same ones."""
+        if self.progress is None:
+            self.save(0, Snapshot)
+            self._last, self._cost = None, 0.0
+            ranks.wait_for_all()
+
+    def save(self, step: int, describe: Callable[[], Snapshot], is_last: bool = False) -> None:
         cuda.wait_for_kernels()  # The kernels that are still queued belong to the step's time.
         began = time.perf_counter()
         last_step, last_time = self._last or (step, began)
-        state, progress, own = describe()
-        packed, step_seconds = ranks.pack(own), (began - last_time) / max(1, step - last_step)
+        snapshot, step_seconds = describe(), (began - last_time) / max(1, step - last_step)
+        packed, news = ranks.pack(snapshot.own), self.files.news()
         waited = time.perf_counter()  # For the slowest rank, as the next collective would anyway.
-        size, cost, step_seconds = ranks.largest([len(packed), self._cost, step_seconds])
+        numbers = ranks.largest([len(packed), len(news), self._cost, step_seconds, *self.trace.findings()])
         began += time.perf_counter() - waited
+        size, size_of_news, cost, step_seconds, *findings = numbers
         self._pace.update(cost, step_seconds)
-        head = {"library": self._library, "progress": progress, "pace": vars(self._pace)}
-        state |= {"resumable": head, "ranks": ranks.gather(packed, size)}
-        self._session.save(state, step, uncompared=("trainer", "resumable"))  # Of logs and timers, any rank's will do.
-        self._last = step, time.perf_counter()
+        self.trace.conclude(findings, is_last)
+        self.files.share(news, int(size_of_news))
+        head = {
+            "library": self._library,
+            "progress": snapshot.progress,
+            "pace": vars(self._pace),
+            "step": step,
+            "job": _job(),
+            "round": self._session.client.round,
+            "files": self.files.sizes,
+            "trace": self.trace.state(),
+        }
+        state = snapshot.shared | {"resumable": head, "ranks": ranks.gather(packed, size), "files": self.files.contents}
+        self._session.save(state, step, snapshot.per_rank, uncompared=_UNCOMPARED)
+        self.step, self._last = step, (step, time.perf_counter())
         self._cost = self._last[1] - began
         logger.debug("saved step %d in %.1f ms: the next in %d steps", step, 1000 * self._cost, self._pace.interval)
+
+
+def may_stop_on_sigterm() -> bool:
+    """A run that a handler of the program's own has stopped is not over, and nothing else tells it from one that is."""
+    handler = signal.getsignal(signal.SIGTERM)
+    handlers = getattr(handler, "signal_handlers", [handler])  # Lightning calls several.
+    modules = (getattr(each, "__module__", None) or "" for each in handlers if callable(each))
+    return not all(
+        module.startswith(("lightning.", "pytorch_lightning.", "flytekitplugins_elastic.")) for module in modules
+    )
+
+
+def _job() -> str | None:
+    return os.environ.get("TORCHELASTIC_RUN_ID", "")

@@ -1,64 +1,66 @@
 """`resumable` for Transformers' Trainer.
 
 It saves as a step begins, when all of the last step's logging and evaluation are done, and resumes at that same point.
+
+A resume runs the hooks that began the run and the epoch again, since they set up things that no state has. It then
+restores the state over whatever else they did.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
-import math
-import os
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+import transformers
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ..checkpoint.format.classes import is_stateful
-from ..log import logger
 from ..progress import heartbeat, log_metrics, scalars_in
-from . import adapters, ddp, generators, prepared_loaders
-from .patches import refuse, refuse_optimizers, wrap, wrapped
+from . import adapters, ddp, generators, prepared_loaders, trainable
+from .patches import Method, refuse, refuse_optimizers, replaced, wrap, wrapped
 from .position import Position
-from .ranks import world_size
-from .saver import Box, Saver
-
-Method = Callable[..., Any]
+from .saver import Saver, Snapshot, may_stop_on_sigterm
+from .states import is_same, is_small, placed
+from .transformers_epochs import TrainingEpochs, follow
+from .transformers_files import BestModel, Trackers
 
 _FROM_THIS_START = (
     *("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "train_batch_size"),
     *("is_local_process_zero", "is_world_process_zero"),
 )
-_COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "_initial_num_input_tokens_seen")
+_COUNTERS = (
+    *("_total_loss_scalar", "_globalstep_last_logged", "current_flos"),
+    *("_initial_global_step", "_initial_num_input_tokens_seen"),  # Older versions lack these.
+)
 
 
-def make_resumable(trainer: Any) -> Any:
+def make_resumable(trainer: Any, every: int | None = None) -> Any:
     if trainer.args.deepspeed:
         refuse("DeepSpeed")
     prepared_loaders.refuse_setup(trainer.accelerator)
     if trainer.args.auto_find_batch_size:
         refuse("auto_find_batch_size", "set per_device_train_batch_size")
     if "train" not in vars(trainer):
-        wrap(trainer, "train", partial(_train, trainer))
+        wrap(trainer, "train", partial(_train, trainer, every))
     return trainer
 
 
-def _train(trainer: Any, train: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _train(
+    trainer: Any, every: int | None, train: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     if kwargs.get("trial") or any(args[:1]):
         refuse("hyperparameter_search", "give each trial a task of its own")
-    run = _Run(trainer)
     with contextlib.ExitStack() as stack:
-        for method, wrapper in run.wrappers.items():
-            stack.enter_context(wrapped(trainer, method, wrapper))
+        run = _Run(trainer, Saver("transformers", every), stack, bool(resume_from_checkpoint))
         trainer.callback_handler.callbacks.insert(0, run)
         stack.callback(trainer.pop_callback, run)
-        if run.resumed:
-            stack.callback(setattr, trainer.args, "eval_on_start", trainer.args.eval_on_start)
-            trainer.args.eval_on_start, resume_from_checkpoint = False, None
-        return train(resume_from_checkpoint, *args, **kwargs)
+        return train(None if run.resumed else resume_from_checkpoint, *args, **kwargs)
 
 
 def _has_run_out_of_patience(callback: object) -> bool:
@@ -69,109 +71,151 @@ def _has_run_out_of_patience(callback: object) -> bool:
 
 
 class _Run(TrainerCallback):
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._saver = trainer, Saver("transformers")
-        self.resumed = self._saver.progress
-        self.wrappers: dict[str, Method] = {
-            "set_initial_training_values": self._plan,
-            "_init_training_state": self._first_epoch,
-            "get_resumed_dataloader": self._follow_skipping_loader,
-            "_run_epoch": self._run_epoch,
-            "_finalize_training": self._finalize,
-        }
-        self._position: Position
-        self._epoch = self._batches = self._batches_in_epoch = 0
-        self._fetches_per_batch = 1
+    def __init__(self, trainer: Any, saver: Saver, stack: contextlib.ExitStack, has_own_checkpoint: bool) -> None:
+        self._trainer, self._saver, self._stack, self.resumed = trainer, saver, stack, saver.progress
+        self._epochs, self._best = TrainingEpochs(trainer, saver, self._before_the_batches), BestModel(trainer, saver)
+        self._evaluations: dict[str, tuple[Position, Any]] = {}
+        self._epoch_start: dict[str, Any] | None = saver.own.get("epoch_start")
+        self._is_in_the_epoch = bool(self.resumed) and saver.own["position"]["trained"] is not None
+        self._is_resuming, self._is_accumulating, self._has_epoch_ended = bool(self.resumed), False, False
         self._generators: bytes | None = None
+        """For the first step, once its batches are loaded."""
+        self._loss: torch.Tensor = saver.own.get("loss", torch.zeros(()))
+        """The sum that is yet to be logged."""
+        self._is_loss_owed = bool(self.resumed)
         self._began = time.time() - (self.resumed["seconds"] if self.resumed else 0)
-        self._has_nothing_left = False
+        for owner, method, wrapper in (
+            (trainer, "get_train_dataloader", self._epochs.loader),
+            (trainer, "get_eval_dataloader", self._follow_evaluation),
+            (trainer, "set_initial_training_values", self._epochs.plan),
+            (trainer, "training_step", self._train_a_batch),
+            (trainer, "log", self._log),
+            (trainer, "_maybe_log_save_evaluate", self._after_a_step_or_an_epoch),
+            (trainer.callback_handler, "on_train_begin", self._begin_training),
+            (trainer.callback_handler, "on_epoch_begin", self._begin_epoch),
+            *([(trainer, "_run_epoch", self._epochs.run)] if hasattr(trainer, "_run_epoch") else []),
+        ):
+            stack.enter_context(wrapped(owner, method, wrapper))
+        self._until_training = stack.enter_context(contextlib.ExitStack())
+        self._skips_data = has_own_checkpoint and not self.resumed and not trainer.args.ignore_data_skip
+        if self._skips_data:  # The Trainer would skip with a loader of its own, whose position is not followed.
+            self._until_training.enter_context(replaced(trainer.args, ignore_data_skip=True))
 
-    def _plan(self, plan: Method, args: Any, loader: Any) -> tuple[Any, ...]:
-        """With another number of ranks an epoch has another number of steps, so what is left is counted anew."""
-        epochs, updates, examples, samples, batch_size, batches, max_steps = plan(args, loader)
-        self._position, self._batches_in_epoch = self._follow(loader), batches
-        self._fetches_per_batch = prepared_loaders.fetches_per_batch(loader)
-        if self.resumed:
-            fetches = self._position.trained_in(self._saver.own["position"])
-            self._batches = min(fetches // self._fetches_per_batch, batches - 1)
-            self._epoch, step = self.resumed["epoch"], self.resumed["step"]
-            left_in_epoch = math.ceil((batches - self._batches) / args.gradient_accumulation_steps)
-            if args.max_steps > 0:
-                epochs = max(epochs, self._epoch + 1 + math.ceil((max_steps - step - left_in_epoch) / updates))
-            else:
-                max_steps = step + max(0, max_steps - (self._epoch + 1) * updates + left_in_epoch)
-            self._has_nothing_left = self.resumed["stopped_early"] or step >= max_steps
-        return epochs, updates, examples, samples, batch_size, batches, max_steps
+    # A run, in the order of the Trainer's calls.
 
-    def _follow(self, loader: Any, skipped: int = 0) -> Position:
-        ahead = self._trainer.args.gradient_accumulation_steps
-        if hasattr(loader, "base_dataloader"):
-            return prepared_loaders.follow(loader, ahead, skipped)
-        return Position(loader, world_size(), ahead, skipped)
-
-    def _first_epoch(self, init: Method, max_steps: int, updates: int, epochs: int, *args: Any) -> tuple[int, int]:
-        own: tuple[int, int] = init(max_steps, updates, epochs, *args)
-        if self.resumed is None:
-            self._epoch, self._batches = own
-            return own
-        return epochs if self._has_nothing_left else self._epoch, 0
-
-    def _follow_skipping_loader(self, skip: Method, loader: Any, count: int) -> Any:
-        """For the epoch that the user's own `resume_from_checkpoint` starts in."""
-        skipping = skip(loader, count)
-        if skipping is loader:
-            return loader
-        skips_itself = getattr(skipping, "skip_batches", 0)
-        self._position = self._follow(skipping, 0 if skips_itself else count * self._fetches_per_batch)
-        return skipping if hasattr(skipping, "base_dataloader") else self._position.tracked
-
-    def _run_epoch(self, run: Method, *, epoch: int, train_dataloader: Any, **arguments: Any) -> None:
-        trainer, position = self._trainer, self._position
-        if epoch != self._epoch:
-            self._epoch, self._batches = epoch, 0
-        elif self.resumed and self._batches:  # The Trainer is shown an epoch of only the batches that are left.
-            left = arguments["steps_in_epoch"] = self._batches_in_epoch - self._batches
-            arguments["num_update_steps_per_epoch"] = math.ceil(left / trainer.args.gradient_accumulation_steps)
-        loader = train_dataloader if hasattr(train_dataloader, "base_dataloader") else position.tracked
-        run(epoch=epoch, train_dataloader=loader, **arguments)
-        if trainer.control.should_training_stop:
-            self._saver.save(trainer.state.global_step, self._describe)
-        self._position = position
-
-    def _finalize(self, finalize: Method, trial: Any, samples: int, start_time: float) -> Any:
-        """The loss and the speed that it returns are those of the whole run."""
-        return finalize(trial, samples, self._began if self.resumed else start_time)
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        trainer = self._trainer
+    def _begin_training(self, call_hooks: Method, args: Any, state: Any, control: Any) -> Any:
+        trainer, saver = self._trainer, self._saver
+        self._until_training.close()
         refuse_optimizers([self._optimizer])
-        self._model = adapters.savable(trainer.model)
-        ddp.prepare(trainer.model_wrapped)
+        self._model, self._left_out_by_ddp = adapters.savable(trainer.model), ddp.prepare(trainer.model_wrapped)
+        self._trackers = Trackers(trainer, saver, self._stack)
+        trainer.callback_handler.train_dataloader = self._epochs.unchanged_loader
         if self.resumed:
+            state.num_train_epochs = self._epochs.count
+            self._restore_for_the_hooks()
+        else:
+            self._epochs.start_at(state.global_step, self._skips_data)
+        control = call_hooks(args, state, control)
+        self._trackers.opened()
+        saver.trace.parameters = [*trainer.model.parameters()]
+        if self._trackers.callbacks:
+            saver.save_the_start()
+        if self.resumed:
+            self._until_training.enter_context(replaced(args, eval_on_start=False))
+            if self._epochs.has_nothing_left or not self._is_in_the_epoch:
+                self._restore()
+            if self._epochs.has_nothing_left:
+                trainer._total_loss_scalar += self._loss.item()
+                self._best.put_back(on_every_node=True)
+        return control
+
+    def _begin_epoch(self, call_hooks: Method, args: Any, state: Any, control: Any) -> Any:
+        self._until_training.close()
+        self._epochs.begin()
+        self._has_epoch_ended, start = False, self._epoch_start
+        if not self._is_resuming:
+            groups = [len(self._optimizer.param_groups)]
+            self._epoch_start = {"step": state.global_step, "generators": generators.capture(), "groups": groups}
+        elif start and self.resumed:
+            state.epoch, state.global_step = float(self._epochs.epoch), start["step"]
+            trainable.restore_groups(self._trainer.model, [self._optimizer], self.resumed["trainable"], start["groups"])
+            if self._saver.is_own:
+                generators.restore(start["generators"])
+        return call_hooks(args, state, control)
+
+    def _before_the_batches(self) -> None:
+        if self._is_resuming:
             self._restore()
+        elif self._skips_data and self._epochs.batches:  # As the Trainer would, which has just loaded them.
+            self._generators = generators.capture()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._generators:
             generators.restore(self._generators)
             self._generators = None
-        if self._saver.is_due(state.global_step):
+        # Before Transformers 5.3, a stream that ends in the middle of a step leaves its gradients to the next epoch.
+        if self._saver.is_due(state.global_step) and not self._is_accumulating:
             self._saver.save(state.global_step, self._describe)
+        self._saver.trace.note(state.global_step + 1, self._epochs.digests(), [self._optimizer])
+
+    def _train_a_batch(self, training_step: Method, *args: Any, **kwargs: Any) -> Any:
+        loss = training_step(*args, **kwargs)
+        if self._trainer.accelerator.sync_gradients:
+            ddp.average_gradients(self._left_out_by_ddp)
+        if self._is_loss_owed:  # The Trainer adds these up in a variable that starts at zero.
+            loss, self._is_loss_owed = self._loss.to(loss.device) + loss, False
+        return loss
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
-        self._batches += 1
+        self._epochs.batches += 1
+        self._is_accumulating = True
         heartbeat()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.on_substep_end()
-        state.epoch = self._epoch + self._batches / self._batches_in_epoch
+        epochs, self._is_accumulating = self._epochs, False
+        epochs.batches += 1
+        state.epoch = epochs.epoch + epochs.batches / epochs.batches_in_epoch
         log_metrics({}, state.global_step)
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._has_epoch_ended = True
+
+    def _after_a_step_or_an_epoch(
+        self, log_save_and_evaluate: Method, loss: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> None:
+        log_save_and_evaluate(loss, *args, **kwargs)
+        self._loss, trainer = loss, self._trainer
+        if self._has_epoch_ended and (trainer.control.should_training_stop or self._epochs.is_the_last):
+            self._saver.save(trainer.state.global_step, self._describe, is_last=True)
+            self._best.put_back(on_every_node=True)
+
+    def _follow_evaluation(self, get_eval_dataloader: Method, eval_dataset: Any = None) -> Any:
+        """Only a loader with persistent workers is used again, and so has a past."""
+        loader, name = get_eval_dataloader(eval_dataset), eval_dataset if isinstance(eval_dataset, str) else ""
+        if not getattr(loader, "persistent_workers", False) or not hasattr(loader, "base_dataloader"):
+            return loader
+        if self._evaluations.get(name, (None, None))[1] is not loader:
+            position, _ = self._evaluations[name] = follow(loader, ahead=0)
+            if saved := self._saver.own.get("evaluations", {}).pop(name, None):
+                position.resume(saved, self._saver.is_own)
+        return loader
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        heartbeat()
+
+    def _log(self, log: Method, logs: dict[str, Any], *start_time: Any, **kwargs: Any) -> None:
+        if self._is_resuming:
+            return
+        if self.resumed and (seconds := logs.get("train_runtime")):  # The summary is of the whole run.
+            whole = logs["train_runtime"] = round(time.time() - self._began, 4)
+            logs |= {key: round(each * seconds / whole, 3) for key, each in logs.items() if key.endswith("_per_second")}
+        log(logs, *([self._began] if self.resumed and any(start_time) else start_time), **kwargs)
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if "train_runtime" not in (logs := given["logs"]):  # That is the summary of the run, and no point of a curve.
             log_metrics(scalars_in(logs), state.global_step)
 
-    def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        heartbeat()
+    # Saving.
 
     @property
     def _optimizer(self) -> Any:
@@ -189,49 +233,84 @@ class _Run(TrainerCallback):
                 found[f"{name}.{sum(key.startswith(f'{name}.') for key in found)}"] = callback
         return found
 
-    def _describe(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        trainer, state = self._trainer, self._trainer.state
-        is_epoch_over = self._batches >= self._batches_in_epoch
-        callbacks = {
-            name: callback.state_dict() if is_stateful(callback) else callback.state().get("attributes", {})
-            for name, callback in self._stateful_callbacks().items()
-        }
+    def _describe(self) -> Snapshot:
+        trainer, state, epochs = self._trainer, self._trainer.state, self._epochs
+        is_stopped = trainer.control.should_training_stop
+        is_epoch_over = epochs.batches >= epochs.batches_in_epoch or (self._has_epoch_ended and not is_stopped)
+        self._trackers.keep()
+        self._best.keep()
+        callbacks = {name: _state_of(callback) for name, callback in self._stateful_callbacks().items()}
         rest = {
             # As text, since it is quicker to make than a tree of a long log_history.
             "state": json.dumps(vars(state), default=lambda value: getattr(value, "tolist", value.__str__)()),
             "callbacks": callbacks,
         }
-        progress = {
+        progress = epochs.describe() | {
             "step": state.global_step,
-            "epoch": self._epoch + is_epoch_over,
-            # Any other stop, as for a time limit or on SIGTERM, is one to go on from.
+            "epoch": epochs.epoch + is_epoch_over,
+            # A later job goes on after any stop but an early one, such as a time limit's.
             "stopped_early": any(map(_has_run_out_of_patience, trainer.callback_handler.callbacks)),
+            "was_told_to_stop": is_stopped and not may_stop_on_sigterm(),
             "seconds": time.time() - self._began,
+            "trainable": trainable.describe(trainer.model, [self._optimizer]),
         }
+        evaluations = {name: position.state(None) for name, (position, _) in self._evaluations.items()}
         own = {
-            "position": self._position.state(None if is_epoch_over else self._batches * self._fetches_per_batch),
+            "position": epochs.position.state(None if is_epoch_over else epochs.fetches),
+            "evaluations": self._saver.own.get("evaluations", {}) | evaluations,
+            "epoch_start": self._epoch_start,
             "generators": generators.capture(),
             "statistics": ddp.statistics(trainer.model),
-            "loss": trainer._tr_loss,
-            "counters": {name: getattr(trainer, name) for name in (*_COUNTERS, "current_flos")},
+            "loss": self._loss,
+            "counters": {name: vars(trainer)[name] for name in _COUNTERS if name in vars(trainer)},
+            "callbacks": {name: each for name, each in callbacks.items() if is_small(each)},
         }
-        return self._objects() | {"trainer": rest}, progress, own
+        return Snapshot(self._objects() | {"trainer": rest}, progress, own)
+
+    # Resuming.
+
+    def _restore_for_the_hooks(self) -> None:
+        trainer, rest = self._trainer, self._saver.read("trainer")
+        self._restore_state(rest["state"])
+        trainable.prune_as_saved(trainer.model, self.resumed and self.resumed.get("trainable"))
+        callbacks = (each for each in trainer.callback_handler.callbacks if each is not self)
+        if any(not type(each).__module__.startswith(f"{transformers.__name__}.") for each in callbacks):
+            self._saver.load({"model": self._model})
+        for name, callback in self._stateful_callbacks().items():
+            # It may take its state only once `on_train_begin` has set it up. A real error comes again in `_restore`.
+            with contextlib.suppress(Exception):
+                _load_state(callback, self._saved_callbacks(rest)[name])
 
     def _restore(self) -> None:
-        trainer, saver, rest = self._trainer, self._saver, Box()
-        saver.load(self._objects() | {"trainer": rest})
-        state = json.loads(rest.contents["state"])
-        vars(trainer.state).update({name: value for name, value in state.items() if name not in _FROM_THIS_START})
-        if (best := trainer.state.best_model_checkpoint) and not os.path.isdir(best):
-            logger.warning("the Trainer's best checkpoint, %s, is not on this node: give it a shared output_dir", best)
-            trainer.state.best_model_checkpoint = None
-        for name, callback in self._stateful_callbacks().items():
-            if (saved := rest.contents["callbacks"].get(name)) is not None:
-                callback.load_state_dict(saved) if is_stateful(callback) else vars(callback).update(saved)
+        trainer, saver, rest = self._trainer, self._saver, self._saver.read("trainer")
+        self._is_resuming = False
+        trainable.restore(trainer.model, [self._optimizer], self.resumed and self.resumed.get("trainable"))
+        saver.load(self._objects())
+        self._restore_state(rest["state"])
+        self._best.put_back(on_every_node=False)
+        callbacks = self._stateful_callbacks()
+        for name, saved in self._saved_callbacks(rest).items():
+            if name in callbacks and not is_same(saved := placed(saved, own := _state_of(callbacks[name])), own):
+                _load_state(callbacks[name], saved)
         vars(trainer).update(saver.own["counters"])
-        trainer._tr_loss.copy_(saver.own["loss"])
         ddp.restore_statistics(trainer.model, saver.own["statistics"])
-        self._position.resume(saver.own["position"], saver.is_own, self._batches * self._fetches_per_batch)
+        self._epochs.resume()
         if saver.is_own:
             generators.restore(saver.own["generators"])
-            self._generators = saver.own["generators"] if saver.own["position"]["trained"] is not None else None
+            self._generators = saver.own["generators"] if self._is_in_the_epoch else None
+
+    def _restore_state(self, text: str) -> None:
+        saved = {name: value for name, value in json.loads(text).items() if name not in _FROM_THIS_START}
+        vars(self._trainer.state).update(saved)
+
+    def _saved_callbacks(self, rest: dict[str, Any]) -> dict[str, Any]:
+        own = self._saver.own.get("callbacks", {}) if self._saver.is_own else {}
+        return dict(rest["callbacks"]) | copy.deepcopy(own)
+
+
+def _state_of(callback: Any) -> Any:
+    return callback.state_dict() if is_stateful(callback) else callback.state().get("attributes", {})
+
+
+def _load_state(callback: Any, state: Any) -> None:
+    callback.load_state_dict(state) if is_stateful(callback) else vars(callback).update(state)

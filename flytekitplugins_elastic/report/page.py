@@ -51,7 +51,7 @@ MAX_NOTES = 100
 def render(timeline: Timeline, curves: Curves) -> str:
     rest = (
         section(timeline)
-        for section in (_lanes, _rounds, _divergences, _stragglers, _exclusions, _stored, _logs, _cause)
+        for section in (_lanes, _rounds, _divergences, _checks, _stragglers, _exclusions, _stored, _logs, _cause)
     )
     sections = [_figures(timeline), charts.training(timeline, curves), *rest]
     return f'{_STYLE}<div class="elastic">{"".join(sections)}</div>'
@@ -165,6 +165,11 @@ def _logs(timeline: Timeline) -> str:
 
 def _divergences(timeline: Timeline) -> str:
     return _notes("Diverged steps", timeline.divergences, timeline)
+
+
+def _checks(timeline: Timeline) -> str:
+    verified_first = sorted(timeline.checks, key=lambda event: event.kind == "inexact")  # Only the last are shown.
+    return _notes("Resumes", verified_first, timeline)
 
 
 def _stragglers(timeline: Timeline) -> str:

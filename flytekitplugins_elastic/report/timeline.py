@@ -44,6 +44,7 @@ class Timeline:
         self.ended = max(self.end.time if self.end else now, self.began + 1e-3)
         self.rounds = _rounds(events)
         self.exclusions = [event for event in events if event.kind == "excluded"]
+        self.checks = [event for event in events if event.kind in ("verified", "inexact")]
         self.stragglers = [event for event in events if event.kind == "straggler"]
         self.divergences = [event for event in events if event.kind == "diverged"]
         self.logs = next((event.uri for event in events if event.kind == "begin"), None)

@@ -178,8 +178,8 @@ def test_a_round_that_stops_before_its_workers_are_placed_places_none():
             return []
 
     async def stop_at_once():
-        group = Group(preloader, None, print, print)
-        group.start([], has_epilogue=False)
+        group = Group(preloader, None, print, journal=None)
+        group.start([], has_epilogue=False, traces={})
         await asyncio.sleep(0)
         group.ask_to_end(signal.SIGTERM)
         assert await group.end(0, 0)

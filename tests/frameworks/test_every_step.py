@@ -1,9 +1,11 @@
-"""One process, stopped once in every step, ends as the library does without `resumable`."""
+"""One process, stopped once in every step, ends as the library does without `resumable`. test_matrix.py has more."""
 
 import gc
 import itertools
 import os
+import sys
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -29,6 +31,8 @@ class KilledError(Exception):
 def one_worker(standalone, monkeypatch):
     monkeypatch.setattr(saver, "BUDGET", 1e9)
     monkeypatch.setattr(saver, "_has_trained", False)
+    # A loader's workers that only the collector frees miss their cue to end, and are waited for this long.
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.05)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     gc.freeze()  # As in a worker.
@@ -92,45 +96,20 @@ def test_what_a_trainer_logs_becomes_a_curve(base, monkeypatch):
     assert ([step for step, _ in curve("held_out")], counter.step) == ([2, 4, 6], 6)
 
 
-EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "eval_on_start": True}
+def test_transformers(base):
+    train = partial(trainers.with_transformers, base=base, size=8, variant="PEFT", num_train_epochs=1.5)
+    assert assert_same_after_restarts(train, transformers_trainer.make_resumable)["steps"] == 3
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"size": 18},
-        {"size": 8, "variant": "PEFT", "num_train_epochs": 1.5},
-        {"size": 8, "data": "workers", "dataloader_num_workers": 1},
-        {"size": 12, "data": "stream", "max_steps": 5},
-        {"size": 12, "train_sampling_strategy": "group_by_length", "data": "workers"},
-        {"size": 12, "num_train_epochs": 9, **EVALUATED},
-    ],
-    ids=["plain", "PEFT", "workers", "stream", "by length", "stopped early"],
-)
-def test_transformers(base, options):
-    train = partial(trainers.with_transformers, base=base, **options)
-    assert assert_same_after_restarts(train, transformers_trainer.make_resumable)["steps"] < 12
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"size": 14},
-        {"size": 12, "val_check_interval": 2, "max_steps": 7},
-        {"size": 8, "variant": "early", "max_epochs": 9},
-        *({"size": 8, "data": data} for data in ("workers", "generator", "stream", "stateful")),
-        {"size": 12, "data": "two", "reload_dataloaders_every_n_epochs": 1},
-    ],
-    ids=["plain", "by steps", "stopped early", "workers", "generator", "stream", "stateful", "two loaders"],
-)
-def test_lightning(options):
-    train = partial(trainers.with_lightning, **options)
-    assert assert_same_after_restarts(train, lightning_trainer.make_resumable)["steps"] <= 12
+def test_lightning():
+    train = partial(trainers.with_lightning, size=8, data="two", reload_dataloaders_every_n_epochs=1)
+    assert assert_same_after_restarts(train, lightning_trainer.make_resumable)["steps"] == 6
 
 
 @pytest.mark.parametrize("library", ["accelerate", "fabric"])
 @pytest.mark.parametrize(
-    ("data", "saves"), [*itertools.product(["plain", "generator"], ["steps", "epochs"]), ("stream", "steps")]
+    ("data", "saves"),
+    [*itertools.product(["plain", "generator"], ["steps", "epochs"]), ("stream", "steps"), ("workers", "steps")],
 )
 def test_a_loop_of_ones_own(library, data, saves):
     train = partial(trainers.with_own_loop, library=library, size=8, data=data, saves=saves)
@@ -142,7 +121,7 @@ def test_a_loop_of_ones_own(library, data, saves):
 def test_every_batch_is_a_heartbeat_and_loggers_go_on(base, tmp_path, monkeypatch):
     from lightning.pytorch.loggers import CSVLogger
 
-    monkeypatch.setattr(saver.Saver, "save", lambda *_: None)  # A save is a heartbeat too.
+    monkeypatch.setattr(saver.Saver, "save", lambda *_, **__: None)  # A save is a heartbeat too.
     lightning = partial(trainers.with_lightning, logger=CSVLogger(tmp_path, version=0))
     for train, module in (
         (partial(trainers.with_transformers, base=base), transformers_trainer),
@@ -212,6 +191,49 @@ def test_a_run_that_a_callback_has_interrupted_goes_on(base):
     assert with_restarts(partial(train, prepare), every=100) == (train(as_it_is, never), [3])
 
 
+@pytest.mark.parametrize("library", ["transformers", "lightning"])
+def test_a_run_that_the_first_release_stored_goes_on(library, base):
+    """It was stopped in step 3, in the middle of its second epoch. Its weights are of another machine's arithmetic."""
+    options = {
+        "transformers": {"base": base, "variant": "PEFT"},
+        "lightning": {"variant": "small", "data": "generator"},
+    }
+    train, expected, actual = partial(getattr(trainers, f"with_{library}"), size=8, **options[library]), [], []
+    whole = train(as_it_is, lambda *batch: expected.append(batch))
+    checkpoint.save(checkpoint.load(source=Path(__file__).parents[1] / "data" / f"resumable-{library}"), step=3)
+    make = {"transformers": transformers_trainer, "lightning": lightning_trainer}[library].make_resumable
+    rest = train(make, lambda *batch: actual.append(batch))
+    assert (actual, rest["steps"]) == (expected[6:], whole["steps"])
+    assert rest.get("loss", 0) == pytest.approx(whole.get("loss", 0), rel=1e-4)
+    assert rest.get("best", [0])[0] == pytest.approx(whole.get("best", [0])[0], rel=1e-4)
+
+
+def test_saves_come_as_often_as_asked(monkeypatch):
+    saved, save = [], saver.Saver.save
+    monkeypatch.setattr(saver.Saver, "save", lambda *args, **options: saved.append(args[1]) or save(*args, **options))
+    trainers.with_lightning(partial(lightning_trainer.make_resumable, every=4), never, size=12)
+    assert saved == [4, 8, 9]
+    with pytest.raises(ValueError, match="every=0 is not valid"):
+        trainers.with_lightning(partial(resumable, every=0), never)
+
+
+def test_old_versions_are_refused_at_once(base, monkeypatch):
+    import lightning
+    import transformers
+
+    for package, version, train in (
+        (lightning, "2.4.0", trainers.with_lightning),
+        (transformers, "4.56.2", partial(trainers.with_transformers, base=base)),
+    ):
+
+        def as_if_old(trainer, package=package, version=version):
+            monkeypatch.setattr(sys.modules[package.__name__], "__version__", version)
+            return resumable(trainer)
+
+        with pytest.raises(SetupError, match=f"does not support {package.__name__} {version}: install .* or later"):
+            train(as_if_old, never)
+
+
 def test_adapters_are_saved_without_their_base_and_refuse_another(base, tmp_path):
     import transformers
 
@@ -233,6 +255,7 @@ def test_outside_a_task_a_trainer_runs_as_it_is(base):
 
 
 def test_what_cannot_be_resumed_is_refused_before_training(base):
+    from lightning.pytorch import callbacks
     from lightning.pytorch.strategies import DDPStrategy
 
     def fail(step, samples):
@@ -250,6 +273,13 @@ def test_what_cannot_be_resumed_is_refused_before_training(base):
     ):
         with pytest.raises(SetupError, match=f"resumable does not support .*{name}"):
             trainers.with_lightning(lightning_trainer.make_resumable, fail, strategy=strategy)
+    for tuner in (callbacks.BatchSizeFinder(), callbacks.LearningRateFinder()):
+        with pytest.raises(SetupError, match="resumable does not support the Tuner"):
+            trainers.with_lightning(lightning_trainer.make_resumable, fail, callbacks=[tuner])
+        saver._has_trained = False
+    with pytest.raises(SetupError, match="in_order=False"):
+        trainers.with_lightning(lightning_trainer.make_resumable, fail, data="unordered")
+    saver._has_trained = False
     with pytest.raises(TypeError, match="resumable got a Linear"):
         resumable(torch.nn.Linear(1, 1))
     checkpoint.save({"step": 1}, step=1)

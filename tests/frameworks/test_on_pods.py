@@ -34,7 +34,9 @@ def undisturbed(folder, config, library, options):
     return json.loads(train.with_config(config)(folder=str(folder / "calm"), library=library, options=options))
 
 
-@pytest.mark.parametrize(("library", "variant"), cases(("transformers", "PEFT"), ("lightning", "FSDP2")))
+@pytest.mark.parametrize(
+    ("library", "variant"), cases(("transformers", "FSDP2"), ("transformers", "PEFT"), ("lightning", "FSDP2"))
+)
 def test_a_killed_worker_a_replaced_pod_and_a_retry(tmp_path, network, base, library, variant):
     options = options_of(library, base, size=44, variant=variant)
     expected = undisturbed(tmp_path, Elastic(nproc_per_node=2), library, options)
@@ -66,7 +68,7 @@ def test_a_killed_worker_a_replaced_pod_and_a_retry(tmp_path, network, base, lib
 
 @pytest.mark.parametrize(
     ("library", "variant", "nodes"),
-    cases(("accelerate", "", 3), ("transformers", "FSDP2", 2), ("lightning", "", 3), ("fabric", "", 2)),
+    cases(("accelerate", "", 3), ("lightning", "", 3), ("fabric", "", 2)),
 )
 def test_killed_workers_and_nodes(tmp_path, base, library, variant, nodes):
     """With three ranks, the order in which DDP adds gradients up shows in the weights."""

@@ -47,21 +47,18 @@ def dataset(size, data):
 
 
 def loader_of(size, data):
-    if data == "stateful":
-        from torchdata.stateful_dataloader import StatefulDataLoader
-
-        return StatefulDataLoader(Tokens(size), BATCH, shuffle=True)
     options = {
         "stream": {},
-        "workers": {"shuffle": True, "num_workers": 1},
+        "workers": {"shuffle": True, "num_workers": 2, "persistent_workers": True},
+        "unordered": {"num_workers": 2, "in_order": False},
         "generator": {"shuffle": True, "generator": torch.Generator().manual_seed(3)},
     }
     return DataLoader(dataset(size, data), BATCH, **options.get(data, {"shuffle": True}))
 
 
-def network():
-    layers = nn.Embedding(100, 64), nn.Flatten(), nn.Linear(256, 128), nn.BatchNorm1d(128), nn.Dropout(0.3)
-    return nn.Sequential(*layers, nn.Linear(128, 100))
+def network(n=64):
+    layers = nn.Embedding(100, n), nn.Flatten(), nn.Linear(4 * n, 2 * n), nn.BatchNorm1d(2 * n), nn.Dropout(0.3)
+    return nn.Sequential(*layers, nn.Linear(2 * n, 100))
 
 
 def loss_of(model, batch):
@@ -92,6 +89,9 @@ def with_transformers(prepare, strike, base, size=20, data="plain", variant="", 
             strike(self.state.global_step, inputs["input_ids"][:, 0].tolist())
             return super().training_step(model, inputs, *args)
 
+    def distance(_):
+        return {"distance": abs(trainer.state.global_step - 2)}
+
     transformers.set_seed(0)
     sharding = (
         {"fsdp_size": int(os.environ["WORLD_SIZE"]), "fsdp_plan": {"transformer.h.*": "free_full_weight"}}
@@ -114,9 +114,8 @@ def with_transformers(prepare, strike, base, size=20, data="plain", variant="", 
         "use_cpu": True,
         "disable_tqdm": True,
     }
-    stops = [transformers.EarlyStoppingCallback(3, 10)] if "metric_for_best_model" in arguments else []
     args = transformers.TrainingArguments(**defaults | arguments)
-    trainer = Trainer(model, args, train_dataset=dataset(size, data), eval_dataset=Tokens(4), callbacks=stops)
+    trainer = Trainer(model, args, train_dataset=dataset(size, data), eval_dataset=Tokens(4), compute_metrics=distance)
     output = prepare(trainer).train(start_from)
     logs = [(entry["step"], entry["epoch"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
     return {"weights": digest(model), "steps": output.global_step, "loss": output.training_loss, "logs": logs}
@@ -124,13 +123,12 @@ def with_transformers(prepare, strike, base, size=20, data="plain", variant="", 
 
 def with_lightning(prepare, strike, size=20, data="plain", variant="", start_from=None, **arguments):
     import lightning
-    from lightning.pytorch.callbacks import EarlyStopping
     from lightning.pytorch.strategies import ModelParallelStrategy
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.network, self.validations = network(), 0
+            self.network, self.validations = network(2 if variant == "small" else 64), 0
 
         def configure_model(self):
             if variant == "FSDP2":
@@ -166,7 +164,6 @@ def with_lightning(prepare, strike, size=20, data="plain", variant="", start_fro
         "strategy": ModelParallelStrategy(int(os.environ["WORLD_SIZE"]), 1) if variant == "FSDP2" else "auto",
         "max_epochs": 3,
         "accumulate_grad_batches": ACCUMULATION,
-        "callbacks": [EarlyStopping("held_out", min_delta=10, patience=2)] if variant == "early" else [],
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,

@@ -259,12 +259,14 @@ class Agent(contextlib.AsyncExitStack):
         self._store.enter_round(node_rank)
         nodes = [(member.node.host, member.offer.nproc, member.offer.checkpoints) for member in view.members]
         self._checkpoints.begin_round(view.serial, node_rank, nodes)
+        traces = {}
         if self._group:
+            traces = {rank: bytes(counter.trace) for rank, counter in self._group.counters.items()}
             self._group.close()
         keys = {ADDRESS_VARIABLE: self._checkpoints.address, STORE_KEY: self._membership.cipher.derive("workers")}
         specs = worker_specs(self._spec, view, node_rank, self.work.result(), keys)
-        group = Group(self._preloader, self._spec.hang_timeout, self._inbox.put_nowait, self._journal.training)
-        group.start(specs, has_epilogue=len(view.members) > 1 and transport.has_epilogue(self.work.result()))
+        group = Group(self._preloader, self._spec.hang_timeout, self._inbox.put_nowait, self._journal)
+        group.start(specs, len(view.members) > 1 and transport.has_epilogue(self.work.result()), traces)
         self._group = group
         self._monitor.begin_round(view, node_rank, lambda: group.counters)
 

@@ -6,7 +6,7 @@ import asyncio
 import dataclasses
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -23,6 +23,7 @@ from ..rendezvous.clock import Alarm
 from ..spec import Result
 from ..worker.failures import describe_exit
 from ..worker.wire import WorkerEvent
+from .journal import Journal
 from .preloader import Preloader
 from .process import Launcher, Process, ProcessSpec, until_gone
 from .stacks import collect_stacks
@@ -88,10 +89,10 @@ class Group:
         preloader: Preloader,
         hang_timeout: float | None,
         post: Callable[[WorkersEnded | NewRoundWanted], None],
-        on_progress: Callable[[], None],
+        journal: Journal,
     ) -> None:
         self._preloader = preloader
-        self._hang_timeout, self._post, self._on_progress = hang_timeout, post, on_progress
+        self._hang_timeout, self._post, self._journal = hang_timeout, post, journal
         self._workers: dict[int, _Worker] = {}
         self._epilogue: tuple[Launcher, ProcessSpec] | None = None
         self._starting: asyncio.Task[None] | None = None
@@ -102,10 +103,12 @@ class Group:
         self._told: WorkersEnded | None = None
         self._alarm = Alarm(self._review)
 
-    def start(self, specs: Sequence[ProcessSpec], has_epilogue: bool) -> None:
+    def start(self, specs: Sequence[ProcessSpec], has_epilogue: bool, traces: Mapping[int, bytes]) -> None:
         async def start() -> None:
             for launcher, spec in await self._preloader.place(specs):
-                self._workers[spec.rank] = _Worker(Process(launcher, spec, self._on_event))
+                worker = self._workers[spec.rank] = _Worker(Process(launcher, spec, self._on_event))
+                if spec.rank in traces:
+                    worker.progress.trace[:] = traces[spec.rank]
             if has_epilogue:
                 spec = dataclasses.replace(specs[0], is_epilogue=True, is_program=False, routes=OURS)
                 self._epilogue = self._preloader.launcher, spec
@@ -183,7 +186,9 @@ class Group:
                 worker.is_void = True
                 self._post(NewRoundWanted())
         elif event.kind == "progress":
-            self._on_progress()
+            self._journal.training()
+        elif event.kind == "verified" or event.kind == "inexact":
+            self._journal.checked(event.kind, event.number, event.verdict)
         elif event.kind == "returned":
             worker.returned_at = time.monotonic()
         elif event.kind == "finished" or (event.kind == "exit" and self._is_success(worker, event.number)):

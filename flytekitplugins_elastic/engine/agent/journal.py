@@ -7,6 +7,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Literal
 
 from ...checkpoint.server.node import NewsKind, Tier
 from ...log import logger
@@ -79,6 +80,10 @@ class Journal:
         if self._training_in != self._view.round_id:
             self._training_in = self._view.round_id
             self._record(Event("training", time.time(), f"round {self._view.round} is training", self._view.round))
+
+    def checked(self, kind: Literal["verified", "inexact"], step: int, text: str) -> None:
+        event = Event(kind, time.time(), shorten(text, MAX_MESSAGE), self._view.round, step=step)
+        self._record(event, logging.INFO if kind == "verified" else logging.WARNING)
 
     def measured(self, readings: Readings) -> None:
         self._readings.append(readings)

@@ -40,6 +40,8 @@ class Event(Message, frozen=True):
         "training",
         "checkpoint",
         "resumed",
+        "verified",
+        "inexact",
         "stored",
         "diverged",
         "straggler",

@@ -46,6 +46,10 @@ def tell(event: WorkerEvent) -> None:
         events.write(msgspec.json.encode(event) + b"\n")
 
 
+def _tell_verdict(is_verified: bool, step: int, text: str) -> None:
+    tell(WorkerEvent("verified" if is_verified else "inexact", step, verdict=text))
+
+
 def main() -> NoReturn:
     """Where a worker that starts over comes in."""
     descriptors = Descriptors(*map(int, sys.argv[2:]))
@@ -63,7 +67,7 @@ def run(
         generators.reseed(keep_chosen_seed=forked_from_caller)
         if forked_from_caller:
             _set_thread_count()
-        progress.report_to(counter, lambda: tell(WorkerEvent("progress")))
+        progress.report_to(counter, lambda: tell(WorkerEvent("progress")), _tell_verdict)
         if surroundings.is_epilogue:
             transport.load_epilogue(descriptors.work)()
         else:

@@ -64,6 +64,8 @@ class WorkerEvent(Struct, frozen=True, omit_defaults=True):
         "imported",
         "mismatch",
         "progress",
+        "verified",
+        "inexact",
         "collectives",
         "waiting",
         "returned",
@@ -72,7 +74,7 @@ class WorkerEvent(Struct, frozen=True, omit_defaults=True):
         "exit",
     ]
     number: int = 0
-    """A pid, or an exit status."""
+    """A pid, an exit status or a step."""
     failure: Failure | None = None
     time: float = 0
     """Of a failure or an exit, on the monotonic clock that a machine's processes share."""
@@ -84,5 +86,6 @@ class WorkerEvent(Struct, frozen=True, omit_defaults=True):
     """It read `variable` when it was imported ahead, and the program has given that another value."""
     starts_over: bool = False
     collectives: tuple[Collective, ...] = ()
+    verdict: str = ""
     awaited: str = ""
     """What keeps it from ending."""

@@ -1,0 +1,97 @@
+"""The random generators in a DataLoader's worker processes, which send their state along with each batch."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from . import generators
+
+State = tuple[bytes | None, generators.HeldState] | None
+"""A worker's global generators, unless it has never drawn from them, and those of its dataset and its collator."""
+
+_numbers = itertools.count()
+_receivers: weakref.WeakValueDictionary[int, Workers] = weakref.WeakValueDictionary()
+
+
+class Workers:
+    """One set of worker processes, as the process that trains sees it. Batches are dealt to them in turn."""
+
+    def __init__(self, loader: Any, states: Sequence[State], batches: int, ahead: int) -> None:
+        """They start with `states`, which they had when they had loaded `batches` of this epoch."""
+        self._count, number = loader.num_workers, next(_numbers)
+        states = states if len(states) == self._count else [None] * self._count
+        in_worker = _InWorker(number, states, loader.worker_init_fn, loader.collate_fn)
+        self.hooks = {"worker_init_fn": in_worker.start, "collate_fn": in_worker.collate}
+        """For the loader to have while it starts them."""
+        kept = ahead + loader.prefetch_factor + 3
+        self._states = [deque([(self._share(i, batches), state)], kept) for i, state in enumerate(states)]
+        _receivers[number] = self
+
+    def receive(self, worker: int, state: State) -> None:
+        states = self._states[worker]
+        states.append((states[-1][0] + 1, state))
+
+    def after(self, batches: int) -> list[State]:
+        """Their states when they had loaded that many batches of this epoch."""
+        return [dict(states.copy()).get(self._share(i, batches)) for i, states in enumerate(self._states)]
+
+    def newest(self) -> list[State]:
+        return [states[-1][1] for states in self._states]
+
+    def begin_epoch(self) -> None:
+        self._states = [deque([(0, states[-1][1])], states.maxlen) for states in self._states]
+
+    def _share(self, worker: int, batches: int) -> int:
+        return len(range(worker, batches, self._count))
+
+
+class _InWorker:
+    def __init__(
+        self, number: int, states: Sequence[State], start: Callable[[int], None] | None, collate: Callable[[Any], Any]
+    ) -> None:
+        self._number, self._states, self._start, self._collate = number, states, start, collate
+
+    def start(self, worker: int) -> None:
+        if self._start:
+            self._start(worker)
+        self._worker, self._unused, self._is_first = worker, generators.capture(), True
+        self._held = generators.Held(dataset=getattr(get_worker_info(), "dataset", None), collate_fn=self._collate)
+        drawn, held = self._states[worker] or (None, {})
+        self._held.restore(held)
+        if drawn:
+            generators.restore(drawn)
+
+    def collate(self, samples: Any) -> _Envelope:
+        batch, drawn = self._collate(samples), generators.capture()
+        if self._is_first:
+            self._held.search()
+            self._is_first = False
+        return _Envelope(
+            batch, self._number, self._worker, (None if drawn == self._unused else drawn, self._held.capture())
+        )
+
+
+@dataclass
+class _Envelope:
+    """It opens itself as it is unpickled, so that whoever reads from these workers gets the batch alone."""
+
+    batch: Any
+    number: int
+    worker: int
+    state: State
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, (self.batch, self.number, self.worker, self.state)
+
+
+def _deliver(batch: Any, number: int, worker: int, state: State) -> Any:
+    if workers := _receivers.get(number):
+        workers.receive(worker, state)
+    return batch

@@ -1,0 +1,33 @@
+"""Older releases of the libraries, each in a folder to put first on the path. As a script it gets the oldest."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+OLDEST = {
+    "transformers-4.57": ["transformers==4.57.1", "huggingface_hub==0.36.*", "tokenizers==0.22.*"],
+    "pytorch_lightning-2.5": ["pytorch-lightning==2.5.0.post0"],
+}
+BETWEEN = {
+    # Its loop has a method for an epoch since 5.3, and counts a resumed run's steps since 5.17.
+    "transformers-5.0": ["transformers==5.0.0", "huggingface_hub==1.*", "tokenizers==0.22.*"],
+    "transformers-5.3": ["transformers==5.3.0", "huggingface_hub==1.*", "tokenizers==0.22.*"],
+    "transformers-5.16": ["transformers==5.16.1", "huggingface_hub==1.*", "tokenizers==0.23.*"],
+    "lightning-2.5.0": ["lightning==2.5.0.post0"],
+    "lightning-2.5.6": ["lightning==2.5.6"],
+    "pytorch_lightning-2.6": ["pytorch-lightning==2.6.0"],
+}
+
+
+def install(name):
+    """Gives the folder. The plugin takes only what is under a `site-packages` for a library."""
+    folder = Path(sys.prefix, "versions", name, "site-packages")
+    if not folder.exists():
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", folder]
+        subprocess.run([*pip, *(OLDEST | BETWEEN)[name]], check=True)
+    return folder
+
+
+if __name__ == "__main__":
+    for each in OLDEST:
+        install(each)
