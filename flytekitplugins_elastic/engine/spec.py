@@ -131,7 +131,7 @@ class Work:
     locate: Callable[[], BlobLocation | None] = lambda: None
     """Where checkpoints go, if the spec could not say because that depends on the inputs. It follows `prepare`."""
     epilogue: Callable[[], Callable[[], object] | None] = lambda: None
-    """In a round of several nodes, each runs this in one more process after its workers. It follows `prepare`."""
+    """Unless `nnodes` is 1, each node runs this in one more process after its workers. It follows `prepare`."""
 
     def dump(self) -> int:
         return transport.dump_work(self.prepare(), self.reducer, self.epilogue())

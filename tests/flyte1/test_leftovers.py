@@ -86,6 +86,7 @@ def write_parts(nodes: int) -> FlyteDirectory:
     return FlyteDirectory(out)
 
 
+@pytest.mark.long
 def test_a_part_of_a_larger_round_fails_the_job_at_once(tmp_path, network):
     env = {"PYTHONPATH": os.pathsep.join(SEARCH_PATH)}
     with Job.of_task(write_parts, {"nodes": 2}, tmp_path / "job", network, env) as job:
@@ -95,6 +96,22 @@ def test_a_part_of_a_larger_round_fails_the_job_at_once(tmp_path, network):
         verdict = job.finish()
         assert job.pods[0].output.count("wrote 2 parts") == 1
     assert "beside the last round's: part-2. " in verdict.error.message and not verdict.recoverable
+
+
+def test_a_node_that_is_left_alone_checks_too(tmp_path, network):
+    env = {"PYTHONPATH": os.pathsep.join(SEARCH_PATH)}
+    two = write_parts.with_config(Elastic("1:2", rdzv_configs={"last_call_timeout": 300}))
+    with Job.of_task(two, {"nodes": 1}, tmp_path / "job", network, env) as job:
+        job.start()
+        job.pods[1].wait_for_line("wrote 2 parts")
+        job.pods[0].kill()
+        verdict = job.finish()
+    assert "beside the last round's: part-1. " in verdict.error.message and not verdict.recoverable
+
+
+def test_a_range_that_gets_one_node_returns_its_directory():
+    one = write_parts.with_config(Elastic("1:2", rdzv_configs={"last_call_timeout": 0}))
+    assert contents(one(nodes=1)) == {"part-0": "0 of 1"}
 
 
 def test_a_newer_file_wins_and_an_earlier_rounds_own_stay(tmp_path, monkeypatch, capfd):

@@ -266,7 +266,7 @@ class Agent(contextlib.AsyncExitStack):
         keys = {ADDRESS_VARIABLE: self._checkpoints.address, STORE_KEY: self._membership.cipher.derive("workers")}
         specs = worker_specs(self._spec, view, node_rank, self.work.result(), keys)
         group = Group(self._preloader, self._spec.hang_timeout, self._inbox.put_nowait, self._journal)
-        group.start(specs, len(view.members) > 1 and transport.has_epilogue(self.work.result()), traces)
+        group.start(specs, self._spec.join.nodes.max > 1 and transport.has_epilogue(self.work.result()), traces)
         self._group = group
         self._monitor.begin_round(view, node_rank, lambda: group.counters)
 
