@@ -1,4 +1,4 @@
-"""The branches that only a GPU takes, as far as a CPU can follow them. docs/gpus.md lists them."""
+"""The branches that only a GPU takes, as far as a CPU can follow them. CONTRIBUTING.md lists them."""
 
 import ast
 import contextlib
