@@ -173,8 +173,7 @@ class Agent(contextlib.AsyncExitStack):
                     await asyncio.wrap_future(self._checkpoints.hand_over())
                 answer = io.HandedOver()
             case io.Flush(), _:
-                await asyncio.wrap_future(self._checkpoints.flush())
-                answer = io.Flushed()
+                answer = io.Flushed(await self._flush())
             case io.Convert(failure), _:
                 await self._journal.settle()
                 outcome = self._outcome(io.Exit("failed" if failure else "succeeded", failure))
@@ -258,7 +257,7 @@ class Agent(contextlib.AsyncExitStack):
         assert node_rank is not None and self._store is not None, "workers start on an invitation"
         self._store.enter_round(node_rank)
         nodes = [(member.node.host, member.offer.nproc, member.offer.checkpoints) for member in view.members]
-        self._checkpoints.begin_round(view.serial, node_rank, nodes)
+        self._checkpoints.begin_round(view.serial, node_rank, nodes, follows_failure=view.cause is not None)
         traces = {}
         if self._group:
             traces = {rank: bytes(counter.trace) for rank, counter in self._group.counters.items()}
@@ -269,6 +268,13 @@ class Agent(contextlib.AsyncExitStack):
         group.start(specs, self._spec.join.nodes.max > 1 and transport.has_epilogue(self.work.result()), traces)
         self._group = group
         self._monitor.begin_round(view, node_rank, lambda: group.counters)
+
+    async def _flush(self) -> Failure | None:
+        view = self._state.view
+        if why := await asyncio.wrap_future(self._checkpoints.flush(view.phase.is_ending and not view.cause)):
+            text = f"The workers have finished, but their last checkpoint is not stored at checkpoint_path: {why}"
+            return Failure("setup", shorten(text, MAX_MESSAGE), time.time(), recoverable=True)
+        return None
 
     async def _store_result(self) -> io.Stored | io.StoreFailed:
         try:
