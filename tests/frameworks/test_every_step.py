@@ -40,6 +40,7 @@ def one_worker(standalone, monkeypatch):
         os.environ, dict.fromkeys(["LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "FLYTE_ELASTIC_MAX_NODES"], "1")
     ):
         yield
+    gc.collect()
     gc.unfreeze()
     torch.set_num_threads(threads)
 

@@ -4,9 +4,9 @@ import json
 import os
 
 import pytest
-from matrix.on_pods import run_on_pods
 from servers import wait_for
 from testbed import Job
+from whole_run import run_on_pods
 
 from flytekitplugins_elastic import Elastic
 

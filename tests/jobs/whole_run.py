@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 from flytekit import task
+from matrix import data, records
 
 from flytekitplugins_elastic import Elastic, resumable
-
-from . import data, records
 
 
 @task(task_config=Elastic())
