@@ -122,12 +122,12 @@ class Held:
         return {path: (_KINDS[type(value)], _state_of(value)) for path, value in values if type(value) in _KINDS}
 
     def restore(self, saved: HeldState) -> None:
+        if saved.keys() - self._found.keys():
+            self.search()
         for path, (kind, state) in saved.items():
             container, key = self._found.get(path) or self._unused_place(path)
             if container is not None and (value := _with_state(container[key], kind, state)) is not container[key]:
-                container[key] = value
-        if saved.keys() - self._found.keys():
-            self.search()
+                container[key], self._found[path] = value, (container, key)
 
     def _unused_place(self, path: str) -> tuple[Any, Any]:
         *owners, name = path.split(".")

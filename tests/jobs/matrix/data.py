@@ -137,3 +137,9 @@ WORKERS = {
     "workers": {"num_workers": 2},
     "persistent workers": {"num_workers": 2, "persistent_workers": True},
 }
+
+
+def worker_modes(name):
+    """A library's sampler is the same to the workers as any other, so one stands for them all with plain workers."""
+    is_shipped = name.endswith("Sampler") or name in ("group_by_length", "batch_rebalance", "sequential")
+    return [how for how in WORKERS if how != "workers" or not is_shipped or name == "RandomSampler"]

@@ -261,9 +261,9 @@ PROGRAMS = {
     "ReduceLROnPlateau": lambda: {"module": OnPlateau},
 }
 LOADERS = {
-    f"{name}, {how}": partial(loading, loader, workers)
+    f"{name}, {how}": partial(loading, loader, WORKERS[how])
     for name, loader in (data.SAMPLERS | data.OWN_LOADERS).items()
-    for how, workers in WORKERS.items()
+    for how in data.worker_modes(name)
 }
 GROUPS = {
     "callbacks": {name: case for name, case in CALLBACKS.items() if hasattr(callbacks, name.partition(",")[0])},

@@ -186,9 +186,9 @@ GROUPS = {
     "loggers": LOGGERS,
     "options": {name: partial(dict, options) for name, options in OPTIONS.items()},
     "loaders": {
-        f"{name}, {how}": partial(source, **workers, **EVALUATED)
+        f"{name}, {how}": partial(source, **WORKERS[how], **EVALUATED)
         for name, source in SOURCES.items()
-        for how, workers in WORKERS.items()
+        for how in data.worker_modes(name)
     },
 }
 
