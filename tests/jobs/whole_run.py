@@ -4,9 +4,11 @@ import importlib
 import json
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 from flytekit import task
 from matrix import data, records
@@ -18,7 +20,8 @@ from flytekitplugins_elastic import Elastic, resumable
 def run_on_pods(library: str, folder: str) -> str:
     """A file `kill-STEP-RANK` scripts one kill, and `hold-STEP` keeps the job from going further."""
     here, cases, trainers = Path(folder), importlib.import_module(f"matrix.{library}_cases"), []
-    (disk := here / f"disk-{os.environ['FLYTE_ELASTIC_AGENT_PID']}").mkdir(exist_ok=True)
+    pod_started = psutil.Process(int(os.environ["FLYTE_ELASTIC_AGENT_PID"])).create_time()
+    (disk := here / f"disk-{socket.gethostname()}-{pod_started:.0f}").mkdir(exist_ok=True)
     os.chdir(disk)
 
     def case():

@@ -278,8 +278,8 @@ def train(case, prepare, note, after_training):
     options = case()
     module, datamodule = options.pop("module", Module)(note), options.pop("datamodule", None)
     loaders = (
-        options.pop("loader", None) or DataLoader(data.Augmented(), BATCH, shuffle=True),
-        options.pop("validation", None) or DataLoader(data.Augmented(4 * data.ranks()), BATCH),
+        options.pop("loader", DataLoader(data.Augmented(), BATCH, shuffle=True)),
+        options.pop("validation", DataLoader(data.Augmented(4 * data.ranks()), BATCH)),
     )
     defaults = {
         "accelerator": "cpu",
