@@ -8,6 +8,7 @@ import gc
 import importlib
 import io
 import json
+import logging
 import os
 import resource
 import socket
@@ -89,6 +90,7 @@ class Imports:
             builtins.__import__, importlib.import_module = self._import_functions
             for name in [name for name in sys.modules if name.startswith("flytekitplugins_elastic")]:
                 del sys.modules[name]
+            logging.getLogger("flytekitplugins_elastic").handlers.clear()  # The next import adds one.
 
 
 def _python_path(env):
