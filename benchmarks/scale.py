@@ -15,7 +15,7 @@ from flytekitplugins_elastic.engine.protocol.messages import JobCounters, NodeSt
 from flytekitplugins_elastic.engine.protocol.seat import Seat
 from flytekitplugins_elastic.engine.rendezvous.backends import open_membership
 from flytekitplugins_elastic.engine.rendezvous.stores import RoundStore
-from flytekitplugins_elastic.threads import LoopThread
+from flytekitplugins_elastic.system.threads import LoopThread
 from tests.support.servers import unused_port
 
 from .etcd import etcd_endpoints

@@ -2,6 +2,9 @@
 
 Names load on first use: torch and fsspec import this package through entry points, and must not
 pay for flytekit when they do.
+
+Only `config` and two entry points lie beside this file: flytekit loads `sigterm`, and torch loads `torchrun`.
+All else belongs in a package.
 """
 
 from importlib import import_module

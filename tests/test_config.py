@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from flytekitplugins import kfpytorch
 
-from flytekitplugins_elastic import Elastic, ElasticScript, RunPolicy, limits
+from flytekitplugins_elastic import Elastic, ElasticScript, RunPolicy
 from flytekitplugins_elastic.config import Endpoint, NodeRange, Timeouts
+from flytekitplugins_elastic.system import limits
 
 
 @pytest.mark.parametrize(

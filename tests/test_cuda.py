@@ -14,10 +14,12 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from flytekitplugins_elastic import checkpoint, cuda, log_metrics, progress
+from flytekitplugins_elastic import checkpoint, log_metrics, progress
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import ddp, generators, lightning_strategy, ranks
-from flytekitplugins_elastic.system import memory_file
+from flytekitplugins_elastic.progress.counter import ProgressCounter
+from flytekitplugins_elastic.system import cuda
+from flytekitplugins_elastic.system.memory import memory_file
 
 ROOT = Path(__file__).parents[1]
 
@@ -128,7 +130,7 @@ def test_waits_and_collectives_leave_other_gpus_alone(node, monkeypatch):
 
 def test_a_metric_is_read_only_once_its_copy_is_done(node, monkeypatch):
     with open(memory_file("progress"), "rb") as file:
-        counter = progress.ProgressCounter(file.fileno())
+        counter = ProgressCounter(file.fileno())
     monkeypatch.setattr(progress, "_reporting", (counter, lambda: None))
     log_metrics({"loss": node.put(torch.tensor(0.5))}, step=1)
     assert (node.calls, counter.read(9)) == (["event on 3"], [])

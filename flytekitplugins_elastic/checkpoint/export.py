@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..log import logger
+from ..system.log import logger
 from .client.connection import current_client
 from .client.filler import Filler
 from .client.reader import Reader, wanted_keys

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..config import CleanPodPolicy, Elastic, NodeRange, RunPolicy, parse_nproc
-from ..log import logger
+from ..system.log import logger
 
 RESTARTS_PER_POD = 10
 """The default backoff limit. Without one, a pod that can never start is restarted forever."""

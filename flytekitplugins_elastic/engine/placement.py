@@ -28,9 +28,9 @@ from ..config import (
     parse_nproc,
     parse_switch,
 )
-from ..cuda import count_gpus
-from ..log import logger
-from ..sockets import LOOPBACK, free_port
+from ..system.cuda import count_gpus
+from ..system.log import logger
+from ..system.sockets import LOOPBACK, free_port
 from .agent.environment import count_workers, node_environment
 from .agent.local_etcd import find_etcd
 from .checkpoint_path import Run

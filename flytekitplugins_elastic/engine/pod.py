@@ -13,7 +13,7 @@ import traceback
 from dataclasses import replace
 
 from ..checkpoint.format.location import write_whole
-from ..log import logger
+from ..system.log import logger
 from .entry import run
 from .placement import Setting
 from .spec import JoinSpec, Sink, Spec, Work

@@ -13,7 +13,7 @@ from typing import Any
 from ..checkpoint.format.location import BlobLocation, UploadPolicy
 from ..cluster.etcd_credentials import EtcdCredentials
 from ..config import BUILT_IN_BACKENDS, NodeRange, Timeouts
-from ..log import logger
+from ..system.log import logger
 from .output import Output
 from .protocol.events import Event, Readings
 from .protocol.messages import Device, Failure

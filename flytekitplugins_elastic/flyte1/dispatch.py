@@ -14,7 +14,7 @@ from typing import Any
 
 from flytekit.core.context_manager import FlyteContext
 
-from ..threads import start_thread
+from ..system.threads import start_thread
 from . import internals
 from .call import Call
 

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..checkpoint.format.classes import is_stateful
-from ..log import logger
 from ..progress import keep_alive
+from ..system.log import logger
 from . import generators
 from .loader_workers import State, Workers
 from .patches import refuse, replaced

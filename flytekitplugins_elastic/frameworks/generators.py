@@ -14,8 +14,8 @@ import msgspec
 import numpy as np
 import torch
 
-from .. import cuda
 from ..progress import keep_alive
+from ..system import cuda
 
 HeldState = dict[str, tuple[str, Any]]
 """For each path from the root, the kind of value that is there and its state."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import fsspec
 
-from ..log import logger
+from ..system.log import logger
 from .kept_files import NewFiles
 from .saver import Saver
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import cuda
 from ..checkpoint.format import layout
 from ..checkpoint.format.tree import Flat
-from ..system import memory_file
+from ..system import cuda
+from ..system.memory import memory_file
 
 _ROW_STEP, _PIECE = 4096, 16 << 20
 

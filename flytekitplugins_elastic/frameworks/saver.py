@@ -11,10 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import cuda
 from ..checkpoint.client.session import current_session
 from ..engine.worker.failures import SetupError
-from ..log import logger
+from ..system import cuda
+from ..system.log import logger
 from . import ranks
 from .kept_files import KeptFiles
 from .patches import refuse

@@ -15,7 +15,7 @@ import torch
 import xxhash
 
 from .. import progress
-from ..log import logger
+from ..system.log import logger
 from . import ranks
 
 _ENTRY = struct.Struct("4Q")

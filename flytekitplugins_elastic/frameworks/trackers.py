@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..log import logger
+from ..system.log import logger
 from . import generators
 from .kept_files import KeptFiles
 from .patches import Method, wrapped

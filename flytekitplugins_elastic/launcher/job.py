@@ -22,8 +22,8 @@ from ..engine.agent.local_etcd import find_etcd
 from ..engine.placement import SHARED_FOLDER, Placement, Setting, as_one_node, as_whole_job
 from ..engine.secret import SECRET, new_secret
 from ..engine.worker.programs import Program
-from ..log import logger
-from ..sockets import LOOPBACK, free_port
+from ..system.log import logger
+from ..system.sockets import LOOPBACK, free_port
 from .output import TorchrunOutput
 
 WORKER_LIBRARIES = (

@@ -16,8 +16,8 @@ from ..engine.protocol.blame import explain
 from ..engine.protocol.messages import Failure
 from ..engine.spec import NodeSetupError
 from ..engine.worker.failures import SetupError
-from ..log import logger
 from ..report.reporter import Reporter, chosen_events_file
+from ..system.log import logger
 from . import flags, job
 
 JOB_FAILED = 70

@@ -16,7 +16,7 @@ import msgspec
 from ..checkpoint.format.location import BlobLocation, write_whole
 from ..engine import Sink
 from ..engine.protocol.events import Event, Readings
-from ..log import logger
+from ..system.log import logger
 from .curves import Curves
 from .page import render
 from .timeline import Timeline, duration

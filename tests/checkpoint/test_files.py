@@ -19,7 +19,7 @@ from flytekitplugins_elastic.checkpoint.format.messages import (
     PutFile,
 )
 from flytekitplugins_elastic.checkpoint.server import stored_files
-from flytekitplugins_elastic.system import memory_file, read_all
+from flytekitplugins_elastic.system.memory import memory_file, read_all
 
 
 def write(rank, path, data):

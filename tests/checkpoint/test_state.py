@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from states import assert_same, everything
 
-from flytekitplugins_elastic import ElasticSampler, checkpoint, heartbeat, limits
+from flytekitplugins_elastic import ElasticSampler, checkpoint, heartbeat
+from flytekitplugins_elastic.system import limits
 
 pytestmark = pytest.mark.usefixtures("standalone")
 

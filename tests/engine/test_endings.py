@@ -17,8 +17,9 @@ import torch.distributed as dist
 from flytekit import task
 from servers import wait_for
 
-from flytekitplugins_elastic import Elastic, ElasticScript, WorkerFailedError, heartbeat, limits, resumable
+from flytekitplugins_elastic import Elastic, ElasticScript, WorkerFailedError, heartbeat, resumable
 from flytekitplugins_elastic.engine.agent.group import Group
+from flytekitplugins_elastic.system import limits
 
 SAVES_WHEN_SIGNALLED = """
     import os, signal, sys, time

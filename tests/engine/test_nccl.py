@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from flytekit import task
 
-from flytekitplugins_elastic import Elastic, cuda
+from flytekitplugins_elastic import Elastic
 from flytekitplugins_elastic.engine.worker.nccl_timeout import set_default_nccl_timeout
+from flytekitplugins_elastic.system import cuda
 
 
 def recorder(positions=lambda: (2, -1, 1), entries=()):

@@ -23,7 +23,7 @@ from servers import require, wait_for
 from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint, engine
 from flytekitplugins_elastic.config import NodeRange
 from flytekitplugins_elastic.engine.rendezvous import stores
-from flytekitplugins_elastic.sockets import MAX_STRANGERS, listen
+from flytekitplugins_elastic.system.sockets import MAX_STRANGERS, listen
 
 
 def agent():

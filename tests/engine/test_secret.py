@@ -39,7 +39,7 @@ from flytekitplugins_elastic.engine.rendezvous.backends import open_membership
 from flytekitplugins_elastic.engine.secret import SECRET, STORE_KEY, SecretFile, given_secret
 from flytekitplugins_elastic.engine.worker import directories
 from flytekitplugins_elastic.launcher import flags, job
-from flytekitplugins_elastic.threads import LoopThread
+from flytekitplugins_elastic.system.threads import LoopThread
 
 OURS, THEIRS = "a" * 32, "b" * 32
 TOKEN, TRACE = "the token of a checkpoint server", "a line of the user's traceback"

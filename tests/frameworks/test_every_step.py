@@ -17,7 +17,8 @@ from flytekitplugins_elastic import ElasticSampler, checkpoint, progress, resuma
 from flytekitplugins_elastic.checkpoint.client import filler
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import lightning_trainer, saver, transformers_trainer
-from flytekitplugins_elastic.system import memory_file
+from flytekitplugins_elastic.progress.counter import RING_SLOTS, ProgressCounter
+from flytekitplugins_elastic.system.memory import memory_file
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BUDGET = saver.BUDGET
@@ -83,11 +84,11 @@ def assert_same_after_restarts(train, make_resumable, every=1):
 
 def test_what_a_trainer_logs_becomes_a_curve(base, monkeypatch):
     with open(memory_file("progress"), "rb") as file:
-        counter = progress.ProgressCounter(file.fileno())
+        counter = ProgressCounter(file.fileno())
     monkeypatch.setattr(progress, "_reporting", (counter, lambda: None))
 
     def curve(name):
-        return [(step, value) for each, step, value in counter.read(progress.RING_SLOTS) if each == name]
+        return [(step, value) for each, step, value in counter.read(RING_SLOTS) if each == name]
 
     logs = trainers.with_transformers(transformers_trainer.make_resumable, never, base, size=8)["logs"]
     assert curve("loss") == [(step, loss) for step, _, loss in logs] != []
@@ -129,7 +130,7 @@ def test_every_batch_is_a_heartbeat_and_loggers_go_on(base, tmp_path, monkeypatc
         (lightning, lightning_trainer),
     ):
         with open(tmp_path / module.__name__, "wb+") as file:
-            counter, beats, saver._has_trained = progress.ProgressCounter(file.fileno()), [], False
+            counter, beats, saver._has_trained = ProgressCounter(file.fileno()), [], False
         monkeypatch.setattr(progress, "_reporting", (counter, lambda: None))
         train(module.make_resumable, lambda *_, counter=counter, beats=beats: beats.append(counter.beats), size=8)
         assert beats == sorted(set(beats))

@@ -15,11 +15,11 @@ from selenium.webdriver.common.by import By
 from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint, log_metrics
 from flytekitplugins_elastic.engine.protocol.events import Event
 from flytekitplugins_elastic.engine.protocol.messages import Stop
-from flytekitplugins_elastic.log import logger
 from flytekitplugins_elastic.report.curves import Curves
 from flytekitplugins_elastic.report.page import render
 from flytekitplugins_elastic.report.reporter import Reporter
 from flytekitplugins_elastic.report.timeline import Timeline
+from flytekitplugins_elastic.system.log import logger
 
 MARKUP = '</pre><img src=x onerror="document.title=1"><script>document.title=2</script>'
 

@@ -19,17 +19,18 @@ from flytekitplugins_elastic import Elastic, checkpoint, log_metrics, progress
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation, any_filesystem
 from flytekitplugins_elastic.engine.protocol.events import Event, Readings
 from flytekitplugins_elastic.engine.protocol.stragglers import Counts, StragglerFinder
+from flytekitplugins_elastic.progress.counter import RING_SLOTS, Cell, ProgressCounter
 from flytekitplugins_elastic.report.curves import Curves
 from flytekitplugins_elastic.report.page import render
 from flytekitplugins_elastic.report.reporter import Reporter
 from flytekitplugins_elastic.report.timeline import Timeline
-from flytekitplugins_elastic.system import memory_file
+from flytekitplugins_elastic.system.memory import memory_file
 
 
 @pytest.fixture
 def counter(monkeypatch):
     with open(memory_file("progress"), "rb") as file:
-        made = progress.ProgressCounter(file.fileno())
+        made = ProgressCounter(file.fileno())
     monkeypatch.setattr(progress, "_reporting", (made, lambda: None))
     return made
 
@@ -66,10 +67,10 @@ def test_anything_else_is_refused_outside_a_task_too(values, step, message):
 
 
 def test_a_ring_that_overflows_keeps_its_newest_values(counter):
-    for step in range(3 * progress.RING_SLOTS):
+    for step in range(3 * RING_SLOTS):
         log_metrics({"n": step}, step)
-    values = counter.read(progress.RING_SLOTS)
-    assert values == [("n", n, n) for n in range(2 * progress.RING_SLOTS + 1, 3 * progress.RING_SLOTS)]
+    values = counter.read(RING_SLOTS)
+    assert values == [("n", n, n) for n in range(2 * RING_SLOTS + 1, 3 * RING_SLOTS)]
 
 
 def test_a_value_on_a_gpu_is_read_only_once_it_has_arrived(counter, monkeypatch):
@@ -109,7 +110,7 @@ def test_steps_that_are_done_again_are_replaced_and_a_killed_workers_last_ones_a
 
 def test_steps_are_timed_by_the_worker_and_not_by_the_samples(counter, monkeypatch):
     clock = SimpleNamespace(time=lambda: now, monotonic=time.monotonic)
-    monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(progress.counter, "time", clock)
     curves = Curves()
     for tenth in range(100):
         now, (step, phase) = tenth / 10, divmod(tenth, 4)
@@ -117,7 +118,7 @@ def test_steps_are_timed_by_the_worker_and_not_by_the_samples(counter, monkeypat
         if phase == 2:
             progress.note_save(step)
         if tenth % 10 == 9:
-            curves.add(Readings(1, now, (counter.cells[progress.Cell.STEP_TIME], counter.step)))
+            curves.add(Readings(1, now, (counter.cells[Cell.STEP_TIME], counter.step)))
     assert [speed for _, speed in curves.speed.points] == pytest.approx(9 * [2.5])
 
 

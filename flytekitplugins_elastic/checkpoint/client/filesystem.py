@@ -16,8 +16,8 @@ from typing import Any
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
-from ...log import logger
-from ...system import OwnOffset, memory_file
+from ...system.log import logger
+from ...system.memory import OwnOffset, memory_file
 from ..format.messages import CheckpointError, DeleteFile, FileInfo, ListFiles, NoteDrafts, OpenFile, PutFile
 from ..server.buffers import require_memory
 from .connection import current_client

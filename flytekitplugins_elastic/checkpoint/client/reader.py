@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ...log import logger
+from ...system.log import logger
 from ..format import classes, layout
 from ..format.builder import Builder, Path, path_text, tag_of
 from ..format.messages import Borrow, CheckpointError, Key, Outline, Preview, Release, Resume

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...system import OwnOffset
+from ...system.memory import OwnOffset
 from .layout import Packed
 from .leaves import array_from
 from .tree import Flat, Sharded

@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ... import cuda
-from ...system import OwnOffset, map_file, memory_at, memory_file, populate, read_into
+from ...system import cuda
+from ...system.memory import OwnOffset, map_file, memory_at, memory_file, populate, read_into
 from .builder import Builder
 from .leaves import dtype_named
 

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 from fsspec.implementations.local import LocalFileSystem
 
-from ...log import logger
-from ...threads import in_thread, together, within
+from ...system.log import logger
+from ...system.threads import in_thread, together, within
 from ..format.location import write_whole
 from ..format.messages import CheckpointError, StoreOutageError
 

@@ -13,8 +13,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
-from ...limits import free_memory
-from ...system import memory_file
+from ...system.limits import free_memory
+from ...system.memory import memory_file
 from ..format.messages import SMALL_PART, CheckpointError, Key, Kind, Step
 
 HEADROOM = 64 << 20

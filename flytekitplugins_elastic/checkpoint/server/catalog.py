@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import xxhash
 
-from ...log import logger
-from ...threads import together
+from ...system.log import logger
+from ...system.threads import together
 from ..format import manifest as files
 from ..format.manifest import (
     FORMAT,

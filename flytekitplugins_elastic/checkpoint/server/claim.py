@@ -9,7 +9,7 @@ import time
 
 import msgspec
 
-from ...log import logger
+from ...system.log import logger
 from ..format.location import Claimant
 from ..format.messages import CheckpointError
 from .blob import BlobStore, patiently

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 
-from ...log import logger
+from ...system.log import logger
 from ..format.messages import CheckpointError, Compare, Fingerprint, Verdict, Version
 from .copier import RETRY_PAUSE
 from .digests import Digest

@@ -10,7 +10,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
-from ...log import logger
+from ...system.log import logger
 from ..format.messages import CheckpointError, Key, Step
 from .file_sharing import FileSharing
 from .holds import hold_newest

@@ -12,7 +12,7 @@ from functools import partial
 
 import xxhash
 
-from ...threads import in_thread, together
+from ...system.threads import in_thread, together
 from ..format.manifest import Health
 from ..format.messages import CheckpointError, Key
 from ..format.nans import Finiteness, Scan, scan

@@ -11,7 +11,7 @@ import contextlib
 import time
 from collections.abc import Iterable
 
-from ...threads import together
+from ...system.threads import together
 from ..format.messages import CheckpointError, FileInfo, ListFiles
 from .files import Index
 from .node import NodeCheckpoints, RoundState

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import msgspec
 import xxhash
 
-from ...system import map_file
-from ...threads import in_thread
+from ...system.memory import map_file
+from ...system.threads import in_thread
 from ..format.channel import LENGTH, Answer, close_all, frame
 from ..format.messages import Request
 

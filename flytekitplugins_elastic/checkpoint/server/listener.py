@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from ...sockets import MAX_STRANGERS, STRANGER_TIMEOUT
-from ...threads import start_task
+from ...system.sockets import MAX_STRANGERS, STRANGER_TIMEOUT
+from ...system.threads import start_task
 from ..format.channel import Answer
 from ..format.messages import CheckpointError, StoreOutageError
 from .link import Link, until_ready

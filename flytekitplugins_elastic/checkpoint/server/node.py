@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Literal, TypeVar
 
-from ...threads import start_task, within
+from ...system.threads import start_task, within
 from ..format.location import BlobLocation, any_filesystem
 from ..format.messages import CheckpointError, Key, Step, Version
 from .blob import BlobStore

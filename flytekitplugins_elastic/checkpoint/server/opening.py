@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-from ...log import logger
-from ...threads import together
+from ...system.log import logger
+from ...system.threads import together
 from ..format.manifest import CorruptError
 from ..format.messages import CheckpointError, FileInfo, Key, Resume, Step, Version
 from .blob import patiently

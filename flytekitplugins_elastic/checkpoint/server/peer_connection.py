@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from ...threads import in_thread, together
+from ...system.threads import in_thread, together
 from ..format import layout
 from ..format import messages as m
 from . import copier, divergence, opening

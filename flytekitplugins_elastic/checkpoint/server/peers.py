@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...threads import together
+from ...system.threads import together
 from ..format.messages import CheckpointError, Request
 from .link import Link
 from .peer_messages import Inventory

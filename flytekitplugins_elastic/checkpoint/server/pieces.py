@@ -10,8 +10,8 @@ from typing import Any
 
 import xxhash
 
-from ...system import OwnOffset
-from ...threads import in_thread, together
+from ...system.memory import OwnOffset
+from ...system.threads import in_thread, together
 from ..format import layout
 from ..format.format_1 import read_torch_file
 from ..format.location import write_whole

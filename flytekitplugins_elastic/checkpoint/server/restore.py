@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 from functools import cached_property, partial
 from typing import Any
 
-from ...log import logger
-from ...threads import together
+from ...system.log import logger
+from ...system.threads import together
 from ..format import layout
 from ..format.manifest import CorruptError, FirstManifest, Manifest
 from ..format.messages import CheckpointError, FindStep, Key, Outline, Preview, Resume, Step

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
-from ...log import logger
+from ...system.log import logger
 from ..format.inputs import INPUTS_FILE, Input, RunInputs, StoredInputs
 from ..format.manifest import FORMAT, version_in
 from ..format.messages import CheckpointError

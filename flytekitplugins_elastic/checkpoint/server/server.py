@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ...log import logger
-from ...sockets import listen
-from ...threads import LoopThread
+from ...system.log import logger
+from ...system.sockets import listen
+from ...system.threads import LoopThread
 from ..format.location import BlobLocation, UploadPolicy
 from ..format.messages import WorkerRequest
 from .listener import Listener

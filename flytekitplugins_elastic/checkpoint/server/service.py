@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from ...log import logger
-from ...threads import start_task
+from ...system.log import logger
+from ...system.threads import start_task
 from ..format.location import BlobLocation, UploadPolicy
 from ..format.messages import CheckpointError
 from . import copier, divergence, opening

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import msgspec
 
 from ...config import LONGEST_WAIT
-from ...threads import is_set_within, together
+from ...system.threads import is_set_within, together
 from ..format import layout
 from ..format.manifest import FORMAT, NO_OUTLINE, Manifest, StoredPart, piece_count, piece_size
 from ..format.messages import Key

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping
 import xxhash
 from msgspec.structs import replace
 
-from ...log import logger
-from ...threads import together
+from ...system.log import logger
+from ...system.threads import together
 from ..format import manifest
 from ..format.manifest import FORMAT, CorruptError, FileIndex, piece_count, piece_uri
 from ..format.messages import CheckpointError, FileInfo, StoredFile

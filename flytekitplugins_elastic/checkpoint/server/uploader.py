@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from ...config import LONGEST_WAIT
-from ...log import logger
-from ...threads import in_thread
+from ...system.log import logger
+from ...system.threads import in_thread
 from ..format.location import UploadPolicy
 from ..format.messages import CheckpointError, Step, Version
 from .blob import patiently

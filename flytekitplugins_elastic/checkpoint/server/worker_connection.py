@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...threads import in_thread
+from ...system.threads import in_thread
 from ..format import messages as m
 from .buffers import Buffer
 from .digests import digest_of

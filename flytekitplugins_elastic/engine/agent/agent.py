@@ -17,8 +17,8 @@ from ...checkpoint.format.messages import CheckpointError
 from ...checkpoint.server.blob import StoreTimeoutError
 from ...checkpoint.server.node import NewsKind, Tier
 from ...checkpoint.server.server import ADDRESS_VARIABLE, CheckpointServer
-from ...log import logger
-from ...threads import in_thread, loop_caller, start_task
+from ...system.log import logger
+from ...system.threads import in_thread, loop_caller, start_task
 from ..protocol import leader, node
 from ..protocol import node_io as io
 from ..protocol.messages import Failure, Offer, View

@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from ...sockets import is_readable
-from ...system import memory_file
-from ...threads import is_set_within, start_task
+from ...system.memory import memory_file
+from ...system.sockets import is_readable
+from ...system.threads import is_set_within, start_task
 from ..worker import warm
 from ..worker.imports.footprint import Footprint
 from ..worker.imports.loader import Trouble

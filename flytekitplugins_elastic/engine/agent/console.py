@@ -12,8 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TextIO
 
-from ...log import logger
-from ...threads import start_thread
+from ...system.log import logger
+from ...system.threads import start_thread
 from ..output import Output, Route
 from .log_files import LogFiles
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from ...cuda import count_gpus
-from ...limits import usable_cpus
-from ...log import logger
+from ...system.cuda import count_gpus
+from ...system.limits import usable_cpus
+from ...system.log import logger
 from ..output import WorkerPlace
 from ..protocol.messages import Device, View
 from ..spec import NodeSetupError, Spec

@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 import pynvml  # type: ignore[import-untyped]
 
-from ...log import logger
-from ...threads import in_thread, within
+from ...system.log import logger
+from ...system.threads import in_thread, within
 
 TOLERANCE = 256 << 20
 """Less than one CUDA context."""

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ...limits import oom_kills
-from ...log import logger
-from ...progress import Cell, ProgressCounter
-from ...threads import start_task, together
+from ...progress.counter import Cell, ProgressCounter
+from ...system.limits import oom_kills
+from ...system.log import logger
+from ...system.threads import start_task, together
 from ..output import OURS
 from ..protocol.blame import first_cause, name_ranks
 from ..protocol.leader import KILL_TIMEOUT

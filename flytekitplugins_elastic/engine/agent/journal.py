@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Literal
 
 from ...checkpoint.server.node import NewsKind, Tier
-from ...log import logger
-from ...threads import in_thread, is_set_within, start_task
+from ...system.log import logger
+from ...system.threads import in_thread, is_set_within, start_task
 from ..protocol.blame import name_ranks
 from ..protocol.events import Event, Readings, Straggler
 from ..protocol.messages import Phase, Stop, View

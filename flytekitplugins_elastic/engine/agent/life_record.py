@@ -13,9 +13,9 @@ import struct
 import time
 from typing import NamedTuple
 
-from ...limits import memory_use
-from ...log import logger
-from ...threads import start_task
+from ...system.limits import memory_use
+from ...system.log import logger
+from ...system.threads import start_task
 from ..protocol.messages import Failure
 
 MAX_DEATHS = 3

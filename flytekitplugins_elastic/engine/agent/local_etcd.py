@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import AsyncIterator
 from functools import partial
 
-from ...log import logger
-from ...sockets import LOOPBACK, free_port
+from ...system.log import logger
+from ...system.sockets import LOOPBACK, free_port
 from ..output import HIDDEN
 from ..protocol.leader import KILL_TIMEOUT
 from ..spec import Spec

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 from ...checkpoint.format.location import write_whole
-from ...log import logger
+from ...system.log import logger
 from ..output import Output
 
 MAX_FILE = 8 << 20

@@ -14,11 +14,11 @@ from typing import Any
 
 import msgspec
 
-from ...limits import memory_use
-from ...log import logger
-from ...progress import RING_SLOTS, Cell, ProgressCounter
-from ...sockets import listen_for_datagrams
-from ...threads import in_thread, start_task
+from ...progress.counter import RING_SLOTS, Cell, ProgressCounter
+from ...system.limits import memory_use
+from ...system.log import logger
+from ...system.sockets import listen_for_datagrams
+from ...system.threads import in_thread, start_task
 from ..protocol.events import Readings
 from ..protocol.messages import Message, View
 from ..protocol.stragglers import UNSEEN, Counts, StragglerFinder

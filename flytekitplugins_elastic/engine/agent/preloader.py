@@ -12,8 +12,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...log import logger
-from ...threads import is_set_within, start_task, together
+from ...system.log import logger
+from ...system.threads import is_set_within, start_task, together
 from ..spec import Spec
 from ..worker.imports.footprint import Footprint
 from ..worker.wire import WorkerEvent

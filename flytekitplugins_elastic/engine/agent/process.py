@@ -18,8 +18,8 @@ from pathlib import Path
 
 import msgspec
 
-from ...system import memory_file
-from ...threads import in_thread, start_task
+from ...system.memory import memory_file
+from ...system.threads import in_thread, start_task
 from ..output import OURS, Routes
 from ..protocol.messages import Collective
 from ..protocol.texts import MAX_MESSAGE, MAX_OUTPUT_LINE, MAX_OUTPUT_LINES, shorten

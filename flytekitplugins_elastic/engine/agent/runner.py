@@ -12,8 +12,8 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
-from ...log import log_writer, logger
-from ...threads import LoopThread, on_crash
+from ...system.log import log_writer, logger
+from ...system.threads import LoopThread, on_crash
 from ..protocol.node_io import Crashed, Interrupted, NodeEvent
 from ..protocol.texts import MAX_MESSAGE, shorten
 from ..spec import Outcome, Sink, Spec

@@ -12,8 +12,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ...log import logger
-from ...threads import in_thread, start_task
+from ...system.log import logger
+from ...system.threads import in_thread, start_task
 from ..protocol.leader import KILL_TIMEOUT
 from ..protocol.node_io import ExitKind
 from ..spec import OWN_FOLDER, Spec

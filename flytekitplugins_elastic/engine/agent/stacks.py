@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from ...progress import Cell, ProgressCounter
-from ...system import read_all
+from ...progress.counter import Cell, ProgressCounter
+from ...system.memory import read_all
 from ..protocol.messages import Stack
 from ..protocol.texts import MAX_STACK, shorten
 from ..worker.main import DUMP_STACKS

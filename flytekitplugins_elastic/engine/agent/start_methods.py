@@ -16,9 +16,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from ... import cuda
-from ...log import logger
-from ...threads import start_thread
+from ...system import cuda
+from ...system.log import logger
+from ...system.threads import start_thread
 from ..worker import interpreter, supervisor, warm
 from ..worker.cold_start import python_command
 from ..worker.failures import SetupError

@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from ...log import logger
-from ...sockets import is_readable
-from ...threads import start_thread
+from ...system.log import logger
+from ...system.sockets import is_readable
+from ...system.threads import start_thread
 from ..worker import warm
 from ..worker.cold_start import python_command
 from ..worker.failures import SetupError

@@ -13,9 +13,17 @@ import msgspec
 from msgspec.structs import replace
 
 from ...config import Endpoint
-from ...log import logger
-from ...sockets import EVERY_ADDRESS, LOOPBACK, address_facing, bind_host_for, is_loopback, is_this_machine, listen
-from ...threads import in_thread, is_set_within, start_task, within
+from ...system.log import logger
+from ...system.sockets import (
+    EVERY_ADDRESS,
+    LOOPBACK,
+    address_facing,
+    bind_host_for,
+    is_loopback,
+    is_this_machine,
+    listen,
+)
+from ...system.threads import in_thread, is_set_within, start_task, within
 from ..protocol.election import Contact
 from ..protocol.leader_io import Confirm, Resign
 from ..protocol.messages import Node, NodeStatus, Outage, Stage, View

@@ -10,8 +10,8 @@ import asyncio
 import contextlib
 
 from ...config import Endpoint
-from ...sockets import EVERY_ADDRESS, bind_host_for
-from ...threads import in_thread, start_task
+from ...system.sockets import EVERY_ADDRESS, bind_host_for
+from ...system.threads import in_thread, start_task
 from ..protocol.leader import inheritance
 from ..protocol.leader_io import Confirm, Resign
 from ..protocol.messages import Node, NodeStatus, Outage, Stage

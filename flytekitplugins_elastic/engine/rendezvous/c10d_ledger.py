@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from ...checkpoint.format.location import BlobLocation
 from ...config import Endpoint
-from ...log import logger
-from ...threads import in_thread, start_task, within
+from ...system.log import logger
+from ...system.threads import in_thread, start_task, within
 from ..protocol import election
 from ..protocol.election import Candidate, Contact, Contacted, Entry, Follow, Lead, Newest, Read, ReadFailed
 from ..protocol.leader import inheritance

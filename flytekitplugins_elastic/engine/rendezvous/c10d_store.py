@@ -23,7 +23,7 @@ import msgspec
 from torch.distributed import TCPStore
 
 from ...config import Endpoint
-from ...threads import is_set_within, loop_caller, start_thread
+from ...system.threads import is_set_within, loop_caller, start_thread
 from ..cipher import Cipher, ForeignMessageError
 from ..protocol.leader_io import Confirm, Publish, Reconnected, Resign
 from ..protocol.messages import Message, Node, Report, Stage, View

@@ -26,9 +26,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ...config import Endpoint
-from ...log import logger
-from ...sockets import EVERY_ADDRESS, address_facing, bind_host_for, is_loopback
-from ...threads import is_set_within, start_task, start_thread
+from ...system.log import logger
+from ...system.sockets import EVERY_ADDRESS, address_facing, bind_host_for, is_loopback
+from ...system.threads import is_set_within, start_task, start_thread
 from ..cipher import ForeignMessageError
 from ..protocol.leader_io import Confirm, LeaderEvent, Publish, Resign
 from ..protocol.messages import Node, Outage, Phase, Report, View

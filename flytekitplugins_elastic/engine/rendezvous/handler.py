@@ -21,8 +21,8 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from ...config import LONGEST_WAIT, NodeRange, check_rdzv_configs
-from ...log import logger
-from ...threads import LoopThread, on_crash
+from ...system.log import logger
+from ...system.threads import LoopThread, on_crash
 from ..protocol.messages import JobCounters, NodeStatus, Outage, Phase, Stage, View
 from ..protocol.node import KNOCK_INTERVAL
 from ..protocol.seat import Seat

@@ -15,9 +15,9 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ...config import Timeouts
-from ...log import logger
-from ...sockets import listen
-from ...threads import is_set_within, start_task
+from ...system.log import logger
+from ...system.sockets import listen
+from ...system.threads import is_set_within, start_task
 from ..protocol.election import QUIET
 from ..protocol.messages import Node
 from . import heartbeat_server

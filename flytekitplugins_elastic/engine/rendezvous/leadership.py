@@ -6,8 +6,8 @@ import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ...log import logger
-from ...threads import is_set_within, start_task
+from ...system.log import logger
+from ...system.threads import is_set_within, start_task
 from ..protocol import leader
 from ..protocol.leader_io import Arbiter, Confirm, Elected, LeaderEvent, LeaderRules, Publish, Resign
 from ..protocol.messages import Node, Report, View

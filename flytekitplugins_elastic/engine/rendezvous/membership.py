@@ -12,9 +12,9 @@ from functools import cached_property, partial
 from msgspec.structs import replace
 
 from ...config import LONGEST_WAIT
-from ...log import logger
-from ...sockets import LOOPBACK
-from ...threads import is_set_within, loop_caller
+from ...system.log import logger
+from ...system.sockets import LOOPBACK
+from ...system.threads import is_set_within, loop_caller
 from ..cipher import Cipher
 from ..protocol.leader_io import Confirm, Publish, Resign
 from ..protocol.messages import JobCounters, Node, NodeStatus, Outage, Phase, Report, Stage, View

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 
 from ...config import Timeouts
-from ...threads import start_task
+from ...system.threads import start_task
 from ..protocol.links import probed_by
 from ..protocol.messages import Links, Node, View
 from .heartbeats import answers

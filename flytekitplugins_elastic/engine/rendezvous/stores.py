@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 from torch.distributed import TCPStore
 
-from ...sockets import LOOPBACK, MAX_STRANGERS, STRANGER_TIMEOUT, is_loopback, listen
+from ...system.sockets import LOOPBACK, MAX_STRANGERS, STRANGER_TIMEOUT, is_loopback, listen
 from ..protocol.messages import Offer
 
 _TCP_INFO = struct.Struct("44xI72xQ")

@@ -20,8 +20,8 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from ...config import Endpoint, NodeRange
-from ...sockets import EVERY_ADDRESS, bind_host_for, free_port
-from ...threads import in_thread, start_task, within
+from ...system.sockets import EVERY_ADDRESS, bind_host_for, free_port
+from ...system.threads import in_thread, start_task, within
 from ..protocol.messages import NodeStatus, Outage, Phase, Probe, Stage, View
 from ..spec import JoinSpec
 from .c10d_endpoint import EndpointMembership

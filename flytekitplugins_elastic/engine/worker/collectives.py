@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...progress import Cell
+from ...progress.counter import Cell
 from ..protocol.blame import DEFAULT_GROUP
 from ..protocol.messages import Collective
 from ..protocol.stragglers import UNSEEN

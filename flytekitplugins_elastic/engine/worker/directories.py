@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ...log import logger
+from ...system.log import logger
 from ..cipher import Cipher, ForeignMessageError
 from ..protocol.texts import list_names
 from ..secret import STORE_KEY

@@ -17,8 +17,10 @@ from typing import NoReturn
 
 import msgspec
 
-from ... import cuda, progress
-from ...system import read_all
+from ... import progress
+from ...progress.counter import Cell, ProgressCounter
+from ...system import cuda
+from ...system.memory import read_all
 from . import cold_start, ending, failures, torch_workarounds, transport, user_modules, watcher
 from .imports import generators, hook, loader
 from .imports.footprint import Footprint
@@ -62,7 +64,7 @@ def run(
     global extra_fds, _events_fd
     extra_fds, _events_fd, pid = extra, descriptors.events, os.getpid()
     try:
-        counter = progress.ProgressCounter(descriptors.progress)
+        counter = ProgressCounter(descriptors.progress)
         _adopt(surroundings, descriptors, counter)
         generators.reseed(keep_chosen_seed=forked_from_caller)
         if forked_from_caller:
@@ -157,7 +159,7 @@ def _run_program(work: Callable[[], object]) -> None:
             raise
 
 
-def _adopt(surroundings: Surroundings, descriptors: Descriptors, counter: progress.ProgressCounter) -> None:
+def _adopt(surroundings: Surroundings, descriptors: Descriptors, counter: ProgressCounter) -> None:
     for target, fd in enumerate((descriptors.stdin, descriptors.stdout, descriptors.stderr)):
         if fd != target:
             os.dup2(fd, target)
@@ -183,9 +185,9 @@ def _adopt(surroundings: Surroundings, descriptors: Descriptors, counter: progre
     gc.enable()
 
 
-def _stand_still(counter: progress.ProgressCounter, *_: object) -> None:
+def _stand_still(counter: ProgressCounter, *_: object) -> None:
     """A hung worker that went on after its dump would move the ranks that have yet to make theirs."""
-    while counter.cells[progress.Cell.IS_HALTED]:
+    while counter.cells[Cell.IS_HALTED]:
         time.sleep(0.05)
 
 

@@ -20,7 +20,7 @@ from typing import NoReturn
 import msgspec
 import psutil
 
-from ...system import read_all
+from ...system.memory import read_all
 from . import main as worker
 from .wire import Descriptors, Surroundings, WorkerEvent
 

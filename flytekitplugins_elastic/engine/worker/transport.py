@@ -23,7 +23,7 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
-from ...system import OwnOffset, memory_file
+from ...system.memory import OwnOffset, memory_file
 from .user_modules import WORKER_MAIN, MainScript, import_from, locate
 
 Reducer = Callable[[Any], Any]

@@ -19,7 +19,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from ...system import move_heap_to_huge_pages, read_all
+from ...system.memory import move_heap_to_huge_pages, read_all
 from . import supervisor
 from .imports import hook, loader
 from .imports.footprint import Footprint, Variables

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ... import progress
-from ...progress import Cell, ProgressCounter
+from ...progress.counter import Cell, ProgressCounter
 from . import collectives, lightning_handler, transport
 from .imports import hook
 from .wire import WorkerEvent

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from .... import cuda
+from ....system import cuda
 from . import generators
 
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
