@@ -39,7 +39,7 @@ def full_name(resource: Json) -> str:
 
 
 @dataclass(frozen=True)
-class Setting:
+class FlyteSetting:
     value: Any
     source: str
 
@@ -53,13 +53,13 @@ class Flyte:
         self.namespace: str = deployment["metadata"]["namespace"]
         self.service_account: str = self._pod.get("serviceAccountName", "default")
 
-    def setting(self, *keys: str) -> Setting | None:
+    def setting(self, *keys: str) -> FlyteSetting | None:
         """Flyte merges its files in the order of their names, and a later list replaces an earlier one."""
         for _, source, value in sorted(self._files, key=lambda file: file[0], reverse=True):
             for key in keys:
                 value = value.get(key) if isinstance(value, dict) else None
             if value is not None:
-                return Setting(value, source)
+                return FlyteSetting(value, source)
         return None
 
     @cached_property

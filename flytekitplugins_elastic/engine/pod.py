@@ -15,7 +15,7 @@ from dataclasses import replace
 from ..checkpoint.format.location import write_whole
 from ..system.log import logger
 from .entry import run
-from .placement import Setting
+from .planning import JobRequest
 from .spec import JoinSpec, Sink, Spec, Work
 
 RESULT_FILE = re.compile(r"outputs\.pb|error(-\w+)?\.pb")
@@ -31,16 +31,16 @@ def run_pod(spec: Spec, work: Work, sink: Sink) -> None:
     outcome.exit_if_cut_short()
 
 
-def has_result(setting: Setting, folder: str) -> bool:
+def has_result(request: JobRequest, folder: str) -> bool:
     try:
-        paths = setting.filesystem(folder).ls(folder, detail=False)
+        paths = request.filesystem(folder).ls(folder, detail=False)
     except FileNotFoundError:
         return False
     return any(RESULT_FILE.fullmatch(os.path.basename(path)) for path in paths)
 
 
-def claim_start(setting: Setting, join: JoinSpec) -> bool:
-    marker = setting.shared(f"{join.job_id}.started")
+def mark_started(request: JobRequest, join: JoinSpec) -> bool:
+    marker = request.shared(f"{join.job_id}.started")
     assert marker is not None, "pods share a store"
     filesystem = marker.filesystem(marker.folder)
     if filesystem.exists(marker.folder):  # Not every store honours an exclusive write.

@@ -212,6 +212,6 @@ class Sink:
         """Whether any node has stored the job's result, whole."""
         return False
 
-    def claim(self) -> bool:
+    def mark_started(self) -> bool:
         """Marks the job as started, and tells whether this node was the first to do so."""
         return True

@@ -10,35 +10,35 @@ from flytekit.exceptions.system import FlyteNonRecoverableSystemException
 from flytekit.exceptions.user import FlyteUserRuntimeException
 
 from ..engine import JoinSpec, Outcome, pod
-from ..engine.placement import Setting, place
+from ..engine.planning import JobRequest, plan_job
 from ..engine.worker.failures import Recoverable, SetupError
 from . import internals
 from .call import Call
 from .dispatch import Dispatch, Ending
 from .entrypoint import Entrypoint
 from .errors import error_for
+from .job_request import TaskFacts, request_of, work_of
 from .output_folder import OutputFolder
 from .reporter import DeckReporter
 from .run import value_of
-from .setting import TaskFacts, setting_of, work_of
 from .storage import Storage
 
 
 def run_pod(task: TaskFacts, entrypoint: Entrypoint) -> NoReturn:
-    setting = setting_of(task, entrypoint.ctx)
+    request = request_of(task, entrypoint.ctx)
     try:
-        placement = place(setting)
+        plan = plan_job(request)
     except (SetupError, ValueError) as error:
         raise FlyteUserRuntimeException(error) from error
-    sink = _PodSink(task, entrypoint, setting, placement.spec.join)
-    pod.run_pod(placement.spec, work_of(setting, placement, sink.convert_inputs), sink)
+    sink = _PodSink(task, entrypoint, request, plan.spec.join)
+    pod.run_pod(plan.spec, work_of(request, plan, sink.convert_inputs), sink)
     raise SystemExit(sink.exit_status)
 
 
 class _PodSink(DeckReporter):
-    def __init__(self, task: TaskFacts, entrypoint: Entrypoint, setting: Setting, join: JoinSpec) -> None:
+    def __init__(self, task: TaskFacts, entrypoint: Entrypoint, request: JobRequest, join: JoinSpec) -> None:
         super().__init__(entrypoint.ctx, task.with_deck)
-        self._task, self._entrypoint, self._setting, self._join = task, entrypoint, setting, join
+        self._task, self._entrypoint, self._request, self._join = task, entrypoint, request, join
         self._dispatch = Dispatch(entrypoint.ctx, entrypoint.dispatch_execute)
         self._folder = OutputFolder(Storage.of(entrypoint.ctx.file_access), entrypoint.output_prefix)
         self._ending = Ending()
@@ -69,7 +69,7 @@ class _PodSink(DeckReporter):
         self.exit_status = self._entrypoint.store(self._ending.replay, self._folder.put)
 
     def is_stored(self) -> bool:
-        return pod.has_result(self._setting, self._entrypoint.output_prefix)
+        return pod.has_result(self._request, self._entrypoint.output_prefix)
 
-    def claim(self) -> bool:
-        return pod.claim_start(self._setting, self._join)
+    def mark_started(self) -> bool:
+        return pod.mark_started(self._request, self._join)

@@ -12,7 +12,7 @@ from flytekit.core.context_manager import FlyteContext
 from ..checkpoint.format.location import BlobLocation
 from ..report.reporter import EVENTS_FILE, Reporter, chosen_events_file
 from . import internals
-from .setting import is_on_cluster
+from .job_request import is_on_cluster
 from .storage import Storage
 
 

@@ -10,26 +10,26 @@ from flytekit.core.context_manager import FlyteContext, FlyteContextManager
 
 from .. import engine
 from ..engine import Outcome
-from ..engine.placement import place
+from ..engine.planning import plan_job
 from ..engine.protocol.texts import MAX_TRACE
 from .call import Call, Returned
 from .errors import error_for
+from .job_request import TaskFacts, is_on_cluster, request_of, work_of
 from .reporter import DeckReporter
-from .setting import TaskFacts, is_on_cluster, setting_of, work_of
 
 
 def run_task(task: TaskFacts, ctx: FlyteContext, prepare: Callable[[], Call]) -> Any:
-    setting = setting_of(task, ctx)
-    placement, reporter = place(setting), DeckReporter(ctx, task.with_deck)
+    request = request_of(task, ctx)
+    plan, reporter = plan_job(request), DeckReporter(ctx, task.with_deck)
     call = prepare()
-    outcome = engine.run(placement.spec, work_of(setting, placement, lambda: call), reporter)
+    outcome = engine.run(plan.spec, work_of(request, plan, lambda: call), reporter)
     outcome.exit_if_cut_short()
     reporter.finish()
     if outcome.failure:
         original = outcome.original_error()
         is_too_long = original and is_on_cluster(ctx) and _is_long(original)  # flytekit would store all of its text.
         raise error_for(outcome.failure, None if is_too_long else original)
-    outcome.require_result(placement.is_local)
+    outcome.require_result(plan.is_local)
     return value_of(outcome, task)
 
 

@@ -29,11 +29,11 @@ from .context import WorkerContext
 from .dispatch import current_dispatch
 from .entrypoint import Entrypoint
 from .errors import WorkerFailedError
+from .job_request import TaskFacts, is_on_cluster
 from .node_paths import Place
 from .output_directories import OutputDirectories, may_hold_directories
 from .pod import run_pod
 from .run import run_task
-from .setting import TaskFacts, is_on_cluster
 
 if TYPE_CHECKING:
     from flyteidl.core.tasks_pb2 import ExtendedResources

@@ -14,7 +14,7 @@ from flyte.models import TaskContext
 
 from ..checkpoint.format.location import BlobLocation, write_whole
 from ..engine import JoinSpec, Outcome, checkpoint_path, pod
-from ..engine.placement import Setting
+from ..engine.planning import JobRequest
 from ..report.reporter import Reporter, chosen_events_file
 from . import internals
 from .call import Call, Task, error_for
@@ -23,15 +23,15 @@ from .call import Call, Task, error_for
 class TabReporter(Reporter):
     """Flyte 2 stores a report by itself only after a success."""
 
-    def __init__(self, task: Task, setting: Setting, is_direct_call: bool = False) -> None:
+    def __init__(self, task: Task, request: JobRequest, is_direct_call: bool = False) -> None:
         self._has_tab, events = task.report and not is_direct_call, chosen_events_file()
         page = (
             Path(events or Path(tempfile.mkdtemp(), "elastic")).with_suffix(".html")
             if task.report and is_direct_call
             else None
         )
-        attempt = setting.attempt if task.report else None
-        super().__init__(events, page, BlobLocation(setting.filesystem, attempt.output_prefix) if attempt else None)
+        attempt = request.attempt if task.report else None
+        super().__init__(events, page, BlobLocation(request.filesystem, attempt.output_prefix) if attempt else None)
 
     def show(self) -> None:
         super().show()
@@ -41,20 +41,20 @@ class TabReporter(Reporter):
 
 
 class PodSink(TabReporter):
-    def __init__(self, task: Task, context: TaskContext, setting: Setting, join: JoinSpec) -> None:
-        super().__init__(task, setting)
-        self._task, self._context, self._setting, self._join = task, context, setting, join
+    def __init__(self, task: Task, context: TaskContext, request: JobRequest, join: JoinSpec) -> None:
+        super().__init__(task, request)
+        self._task, self._context, self._request, self._join = task, context, request, join
         self._run: checkpoint_path.Run | None = None
         self._artifacts: Any = None
         self._file = "", b""
 
     def convert_inputs(self) -> Call:
         inputs, self._artifacts = asyncio.run(internals.read_inputs(self._context, self._task.interface))
-        self._run = checkpoint_path.resolve(self._setting.config, inputs)
+        self._run = checkpoint_path.resolve(self._request.config, inputs)
         return Call.of(self._task, inputs, self._context)
 
     def locate_checkpoints(self) -> BlobLocation | None:
-        return self._setting.lasting(self._run, self._join.job_id)
+        return self._request.lasting(self._run, self._join.job_id)
 
     def convert(self, outcome: Outcome) -> None:
         if outcome.failure:
@@ -74,10 +74,10 @@ class PodSink(TabReporter):
                 return
         self.finish()
         uri = f"{self._context.output_path.rstrip('/')}/{self._file[0]}"
-        write_whole(self._setting.filesystem(uri), uri, self._file[1])
+        write_whole(self._request.filesystem(uri), uri, self._file[1])
 
     def is_stored(self) -> bool:
-        return pod.has_result(self._setting, self._context.output_path)
+        return pod.has_result(self._request, self._context.output_path)
 
-    def claim(self) -> bool:
-        return pod.claim_start(self._setting, self._join)
+    def mark_started(self) -> bool:
+        return pod.mark_started(self._request, self._join)

@@ -21,7 +21,7 @@ from .. import engine
 from ..checkpoint.format.location import BlobLocation
 from ..cluster import template
 from ..engine import Work, checkpoint_path, pod
-from ..engine.placement import Attempt, Placement, Setting, place
+from ..engine.planning import Attempt, JobPlan, JobRequest, plan_job
 from ..engine.spec import NodeSetupError
 from ..engine.worker.failures import SetupError
 from ..engine.worker.user_modules import refuse_call_during_import
@@ -74,19 +74,19 @@ class ElasticTask(AsyncFunctionTaskTemplate[Any, Any, Any]):
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = internals.task_context()
-        setting = self._setting(given)
+        request = self._request(given)
         try:
-            placement = place(setting)
+            plan = plan_job(request)
             if given and self._is_pod_of_a_job():
-                self._run_pod(given, setting, placement)
-            placement.check_fitness()
+                self._run_pod(given, request, plan)
+            plan.check_fitness()
             bound = inspect.signature(self.func).bind(*args, **kwargs)
             bound.apply_defaults()
-            run = checkpoint_path.resolve(setting.config, bound.arguments)
+            run = checkpoint_path.resolve(request.config, bound.arguments)
             call = Call.of(self, dict(bound.arguments), given or _local_context(self.name))
-            locate = partial(setting.lasting, run, placement.spec.join.job_id)
+            locate = partial(request.lasting, run, plan.spec.join.job_id)
             work = Work(lambda: call, locate=locate, epilogue=lambda: call.directories)
-            outcome = engine.run(placement.spec, work, reporter := TabReporter(self, setting, is_direct_call=not given))
+            outcome = engine.run(plan.spec, work, reporter := TabReporter(self, request, is_direct_call=not given))
         except NodeSetupError as error:
             raise RuntimeUserError("SetupError", str(error)) from None  # A retry may get another machine.
         except SetupError as error:
@@ -95,23 +95,23 @@ class ElasticTask(AsyncFunctionTaskTemplate[Any, Any, Any]):
         reporter.finish()
         if outcome.failure:
             raise error_for(outcome.failure, outcome.original_error())
-        return outcome.require_result(placement.is_local).load().deliver()
+        return outcome.require_result(plan.is_local).load().deliver()
 
-    def _run_pod(self, context: TaskContext, setting: Setting, placement: Placement) -> NoReturn:
-        sink = PodSink(self, context, setting, placement.spec.join)
+    def _run_pod(self, context: TaskContext, request: JobRequest, plan: JobPlan) -> NoReturn:
+        sink = PodSink(self, context, request, plan.spec.join)
         call: Call | None = None
 
         def prepare() -> Call:
             nonlocal call
-            placement.check_fitness()
+            plan.check_fitness()
             return (call := sink.convert_inputs())
 
         work = Work(prepare, locate=sink.locate_checkpoints, epilogue=lambda: call and call.directories)
-        pod.run_pod(placement.spec, work, sink)
+        pod.run_pod(plan.spec, work, sink)
         raise SystemExit(0)  # Or the runtime would store a result of its own.
 
-    def _setting(self, context: TaskContext | None) -> Setting:
-        setting = Setting(
+    def _request(self, context: TaskContext | None) -> JobRequest:
+        request = JobRequest(
             name=self.name,
             config=self.plugin_config.shared_options(),
             libraries=WORKER_LIBRARIES,
@@ -120,9 +120,9 @@ class ElasticTask(AsyncFunctionTaskTemplate[Any, Any, Any]):
             variables=self.plugin_config.variables(),
         )
         if context is None or not context.is_in_cluster():
-            return setting
+            return request
         attempt, prefix = Attempt(context.action.run_name or "run", context.output_path), context.raw_data_path.path
-        return replace(setting, attempt=attempt, shared_prefix=prefix, checkpoints=_checkpoints(context))
+        return replace(request, attempt=attempt, shared_prefix=prefix, checkpoints=_checkpoints(context))
 
 
 def _checkpoints(context: TaskContext) -> BlobLocation | None:

@@ -19,7 +19,7 @@ from ..cluster.operator import OperatorEnvironment
 from ..config import LONGEST_WAIT, Elastic, NodeRange, parse_count
 from ..engine import Spec, Work, checkpoint_path
 from ..engine.agent.local_etcd import find_etcd
-from ..engine.placement import SHARED_FOLDER, Placement, Setting, as_one_node, as_whole_job
+from ..engine.planning import SHARED_FOLDER, JobPlan, JobRequest, as_one_node, as_whole_job
 from ..engine.secret import SECRET, new_secret
 from ..engine.worker.programs import Program
 from ..system.log import logger
@@ -47,20 +47,20 @@ def job_of(flags: argparse.Namespace, words: Sequence[str]) -> tuple[Spec, Work]
     )
     if (program.form, config.start_method) == ("executable", "warm"):  # It would import torch for nothing.
         config = replace(config, start_method="forkserver")
-    setting = Setting(flags.script, config, WORKER_LIBRARIES, any_filesystem, is_program=True)
-    placement = _place(flags, words, setting, nodes)
-    spec, join = placement.spec, placement.spec.join
+    request = JobRequest(flags.script, config, WORKER_LIBRARIES, any_filesystem, is_program=True)
+    plan = _plan(flags, words, request, nodes)
+    spec, join = plan.spec, plan.spec.join
     if flags.shutdown_timeout:
         join = join.with_grace(min(parse_count("--shutdown-timeout", flags.shutdown_timeout), LONGEST_WAIT))
     # Two jobs that have no name must not pass for one in a checkpoint_path.
     claimant = f"{join.job_id}-{join.command[:8]}@{join.endpoint}" if join.command else join.job_id
-    blob = setting.lasting(checkpoint_path.of_command_line(config, flags.arguments), claimant)
+    blob = request.lasting(checkpoint_path.of_command_line(config, flags.arguments), claimant)
     output = TorchrunOutput.parse(flags, join.job_id)
     spec = replace(spec, join=join, blob=blob, role=flags.role, output=output, outlasts_setup_errors=True)
     arguments = [*(["--local-rank=${local_rank}"] if flags.pass_local_rank else []), *flags.arguments]
 
     def prepare() -> Callable[[], object]:
-        placement.check_fitness()  # After it has joined, so that the job can go on without it.
+        plan.check_fitness()  # After it has joined, so that the job can go on without it.
         return partial(program.run_with_macros, arguments)
 
     return spec, Work(prepare)
@@ -88,14 +88,14 @@ def _program(flags: argparse.Namespace) -> Program:
     return Program("script", flags.script, (os.path.dirname(os.path.realpath(flags.script)),))
 
 
-def _place(flags: argparse.Namespace, words: Sequence[str], setting: Setting, nodes: NodeRange) -> Placement:
+def _plan(flags: argparse.Namespace, words: Sequence[str], request: JobRequest, nodes: NodeRange) -> JobPlan:
     backend, endpoint, job_id = flags.rdzv_backend, flags.rdzv_endpoint, flags.rdzv_id
     secret = new_secret() if flags.with_etcd else ""
     if flags.with_etcd:
         backend, endpoint, job_id = "etcd-v3", f"http://{LOOPBACK}:{free_port()}", job_id or uuid.uuid4().hex[:8]
         _announce_etcd(flags, words, endpoint, job_id, secret)
     elif flags.standalone or (nodes.max == 1 and backend in ("static", "c10d")):
-        return as_whole_job(setting, job_id if job_id and not flags.standalone else str(uuid.uuid4()))
+        return as_whole_job(request, job_id if job_id and not flags.standalone else str(uuid.uuid4()))
     elif not job_id and (backend == "etcd-v3" or os.environ.get(SHARED_FOLDER)):
         raise ValueError(
             "Jobs that share a store are told apart by their names: give this one an --rdzv-id of its own."
@@ -117,13 +117,13 @@ def _place(flags: argparse.Namespace, words: Sequence[str], setting: Setting, no
     operator = OperatorEnvironment.read(variables, socket.gethostname())
     assert operator is not None, "it has PET_NNODES"
     job_id = job_id or "none"
-    placement = as_one_node(setting, replace(operator, rdzv_id=job_id), job_id, _command(flags), secret)
+    plan = as_one_node(request, replace(operator, rdzv_id=job_id), job_id, _command(flags), secret)
     # A scheduler that gives a count starts that many nodes, and needs each of them to exit with 0.
     is_counted = bool(rank) and ":" not in flags.nnodes and not os.environ.get(SHARED_FOLDER)
-    join = replace(placement.spec.join, awaits_every_number=is_counted and nodes.max > 1)
+    join = replace(plan.spec.join, awaits_every_number=is_counted and nodes.max > 1)
     if flags.with_etcd:
         join = replace(join, expected_nodes=nodes.min)
-    return replace(placement, spec=replace(placement.spec, join=join, starts_etcd=flags.with_etcd))
+    return replace(plan, spec=replace(plan.spec, join=join, starts_etcd=flags.with_etcd))
 
 
 def _command(flags: argparse.Namespace) -> list[str]:

@@ -27,9 +27,9 @@ class Cell(IntEnum):
     LOGGED_STEP = 3
     """Both steps are stored plus one, so that 0 means none."""
     VALUES = 4
-    LOOKS = 5
+    POLLS = 5
     WAITS = 6
-    """Of the looks at this worker's collectives, those that found it in one."""
+    """Of the polls of this worker's collectives, those that found it in one."""
     COLLECTIVES = 7
     STEP_TIME = 8
     """When `step` last changed. The agent looks too seldom to time steps itself."""

@@ -12,7 +12,7 @@ from ..engine.protocol.blame import explain, name_ranks
 from ..engine.protocol.events import Event
 from . import charts
 from .curves import Curves
-from .timeline import Round, Timeline, duration
+from .timeline import RoundSpan, Timeline, duration
 
 COLUMNS = 1000
 """The timeline's resolution, which bounds the page's size however long the job."""
@@ -121,7 +121,7 @@ def _runs(timeline: Timeline, column: Callable[[float], int]) -> dict[tuple[str,
     return runs
 
 
-def _culprits(stopped: Round) -> list[str]:
+def _culprits(stopped: RoundSpan) -> list[str]:
     event = stopped.stop
     if event and event.failure:
         return [node for node in stopped.nodes if node == event.failure.host]
@@ -130,7 +130,7 @@ def _culprits(stopped: Round) -> list[str]:
 
 
 def _rounds(timeline: Timeline) -> str:
-    def row(each: Round) -> str:
+    def row(each: RoundSpan) -> str:
         why = each.stop.stop.describe(each.stop.failure) if each.stop and each.stop.stop else ""
         cost = "" if each.cost is None else "at least " * each.is_unaccounted + duration(each.cost)
         resumed = f"step {e.step}, {_TIERS['blob' if e.uri else e.tier]}" if (e := each.resumed) else ""

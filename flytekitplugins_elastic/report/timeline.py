@@ -11,13 +11,13 @@ from typing import Literal
 from ..engine.protocol.events import Event
 from ..engine.protocol.messages import Failure
 
-State = Literal["waiting", "starting", "training", "recovering"]
+Activity = Literal["waiting", "starting", "training", "recovering"]
 NEGLIGIBLE = 0.01
 """The share of a run that may be unaccounted for, while its goodput still counts as known."""
 
 
 @dataclass
-class Round:
+class RoundSpan:
     number: int
     nodes: tuple[str, ...]
     began: float
@@ -80,9 +80,9 @@ class Timeline:
         earlier = (each.stop.failure for each in self.rounds if each.stop and each.stop.failure)
         return (self.end.failure if self.end else None) or next(earlier, None)
 
-    def spans(self) -> list[tuple[float, float, State, tuple[str, ...]]]:
+    def spans(self) -> list[tuple[float, float, Activity, tuple[str, ...]]]:
         """Each with the nodes that it applies to."""
-        spans: list[tuple[float, float, State, tuple[str, ...]]] = []
+        spans: list[tuple[float, float, Activity, tuple[str, ...]]] = []
         since = self.began
         for index, each in enumerate(self.rounds):
             before = set(self.rounds[index - 1].nodes) if index else set()
@@ -96,11 +96,11 @@ class Timeline:
         return [*spans, (since, self.ended, "recovering", self.rounds[-1].nodes)] if self.rounds else []
 
 
-def _rounds(events: Sequence[Event]) -> list[Round]:
-    rounds: list[Round] = []
+def _rounds(events: Sequence[Event]) -> list[RoundSpan]:
+    rounds: list[RoundSpan] = []
     for event in sorted(events, key=lambda event: event.time):
         if event.kind == "round" and not (rounds and rounds[-1].number == event.round):
-            rounds.append(Round(event.round, event.nodes, event.time, event.time, event.time, event.time))
+            rounds.append(RoundSpan(event.round, event.nodes, event.time, event.time, event.time, event.time))
         if not rounds or rounds[-1].number != event.round or rounds[-1].stop:
             continue
         current = rounds[-1]
@@ -116,7 +116,7 @@ def _rounds(events: Sequence[Event]) -> list[Round]:
     return rounds
 
 
-def _discount_steps_done_again(rounds: Sequence[Round]) -> None:
+def _discount_steps_done_again(rounds: Sequence[RoundSpan]) -> None:
     """A round may go back further than the last save, as after a fall back to the blob store."""
     kept_step = math.inf
     for each in reversed(rounds):

@@ -363,7 +363,7 @@ def test_a_restart_with_nothing_in_memory_waits_out_an_outage(tmp_path, caplog):
 
 
 def test_a_store_that_never_answers_is_named_and_given_up(minio, monkeypatch, caplog):
-    for name in ("CALL_TIMEOUT", "PATIENCE"):  # The defaults, at 500 times the speed.
+    for name in ("CALL_TIMEOUT", "OUTAGE_PATIENCE"):  # The defaults, at 500 times the speed.
         monkeypatch.setattr(blob, name, getattr(blob, name) / 500)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         s3 = fsspec.filesystem("s3", endpoint_url=f"http://127.0.0.1:{mute.getsockname()[1]}", anon=True)

@@ -144,7 +144,7 @@ def test_the_part_that_arrives_counts_and_not_its_preview(previewed, fits):
         return buffer
 
     expected, sent = stored(previewed), stored([torch.ones(9), torch.arange(70) + 1, "sent"])
-    ahead = layout.Copy(layout.read_header(expected.fd))
+    ahead = layout.BlankValue(layout.read_header(expected.fd))
     ones, numbers, word = layout.read_copy(sent.fd, ahead)
     assert (ones.tolist(), numbers.tolist(), word) == ([1] * 9, list(range(1, 71)), "sent")
     assert (ones is ahead.fill(expected.fd)[0]) == fits, "tensors made ahead are used where they fit, and only there"

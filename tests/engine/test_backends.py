@@ -11,8 +11,8 @@ from flytekit import task
 from flytekit.core.context_manager import FlyteContextManager
 
 from flytekitplugins_elastic import Elastic, WorkerFailedError
-from flytekitplugins_elastic.engine.placement import place
-from flytekitplugins_elastic.flyte1.setting import TaskFacts, setting_of
+from flytekitplugins_elastic.engine.planning import plan_job
+from flytekitplugins_elastic.flyte1.job_request import TaskFacts, request_of
 
 
 @task(task_config=Elastic())
@@ -89,7 +89,7 @@ def test_an_unknown_backend_is_named():
 def placed(monkeypatch, config, **variables):
     for name, value in ({"PET_RDZV_ENDPOINT": "job-worker-0:23456"} | variables).items():
         monkeypatch.setenv(name, value)
-    return place(setting_of(TaskFacts("task", config), FlyteContextManager.current_context())).spec
+    return plan_job(request_of(TaskFacts("task", config), FlyteContextManager.current_context())).spec
 
 
 def test_the_operators_stand_in_does_not_overrule_auto(monkeypatch):

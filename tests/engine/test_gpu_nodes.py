@@ -74,11 +74,11 @@ def test_the_next_round_waits_for_memory_that_outlives_its_worker_and_the_end_do
     once_it_waits((gpus[0] / "round-0").unlink)
     began = time.monotonic()
     assert allocate(gpu=str(gpus[0]), failures=1) == ["tenant"]
-    assert time.monotonic() - began < leader.RELEASE_TIMEOUT
+    assert time.monotonic() - began < leader.GPU_RELEASE_TIMEOUT
 
 
 def test_a_gpu_whose_use_keeps_growing_is_waited_for_once(gpus, monkeypatch, caplog):
-    monkeypatch.setattr(leader, "RELEASE_TIMEOUT", 0.3)
+    monkeypatch.setattr(leader, "GPU_RELEASE_TIMEOUT", 0.3)
     assert allocate(gpu=str(gpus[0]), failures=2) == ["round-0", "round-1"]
     assert caplog.text.count("GPU 0 still has 1024 MiB more in use") == caplog.text.count("still has") == 1
 

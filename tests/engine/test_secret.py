@@ -22,7 +22,7 @@ from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
 from flytekitplugins_elastic.config import Elastic, NodeRange, Timeouts
 from flytekitplugins_elastic.engine import JoinSpec
 from flytekitplugins_elastic.engine.cipher import Cipher, ForeignMessageError
-from flytekitplugins_elastic.engine.placement import Setting, place
+from flytekitplugins_elastic.engine.planning import JobRequest, plan_job
 from flytekitplugins_elastic.engine.protocol.messages import (
     Failure,
     JobCounters,
@@ -316,8 +316,8 @@ class TestDirectories:
         (tmp_path / "out").mkdir()
         (tmp_path / "private").write_text("private")
         with ThreadPoolExecutor(1) as pool:
-            offering = pool.submit(directories._offer, tmp_path / "out", directories._Link(open_store(), 1, 0), [])
-            link = directories._Link(open_store(), 0, 1)
+            offering = pool.submit(directories._offer, tmp_path / "out", directories._StorePipe(open_store(), 1, 0), [])
+            link = directories._StorePipe(open_store(), 0, 1)
             assert link.receive_json() == {}
             link.send_json(asked)
             with pytest.raises(ValueError, match="'../private', which is not one of the files"):
@@ -367,7 +367,7 @@ class TestCommandsWithNoName:
     def test_a_task_that_is_started_by_hand_has_a_command_too(self, monkeypatch):
         def command(*words):
             monkeypatch.setattr(sys, "argv", words)
-            return place(Setting("train", Elastic(2), (), fsspec.filesystem)).spec.join.command
+            return plan_job(JobRequest("train", Elastic(2), (), fsspec.filesystem)).spec.join.command
 
         monkeypatch.setenv("PET_RDZV_ENDPOINT", "127.0.0.1:1")
         assert command("a/wf.py", "--rate=1") == command("b/wf.py", "--rate=1") != command("a/wf.py", "--rate=2")

@@ -36,10 +36,10 @@ ANSWERS = {
     io.Flush: io.Flushed(),
     io.Convert: io.Converted(),
     io.Store: io.Stored(),
-    io.Look: io.Looked(False),
-    io.Claim: io.Claimed(True),
+    io.CheckForResult: io.ResultChecked(False),
+    io.MarkStarted: io.MarkedStarted(True),
 }
-UNSAID = io.Post, io.Prepare, io.MakeOffer, io.Look, io.Claim
+UNSAID = io.Post, io.Prepare, io.MakeOffer, io.CheckForResult, io.MarkStarted
 """Bookkeeping, which would bury the story."""
 
 

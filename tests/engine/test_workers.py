@@ -22,9 +22,9 @@ from flytekit.core.context_manager import FlyteContextManager, OutputMetadataTra
 from servers import wait_for
 
 from flytekitplugins_elastic import Elastic, heartbeat
-from flytekitplugins_elastic.engine import placement
+from flytekitplugins_elastic.engine import planning
 from flytekitplugins_elastic.engine.worker.failures import SetupError
-from flytekitplugins_elastic.flyte1.setting import TaskFacts, setting_of
+from flytekitplugins_elastic.flyte1.job_request import TaskFacts, request_of
 
 RANK_AT_IMPORT = os.environ.get("RANK")
 TWO = Elastic(nproc_per_node=2)
@@ -300,16 +300,16 @@ def test_workers_that_cannot_fit_are_refused(monkeypatch):
         ranks.with_config(Elastic(nnodes=16, nproc_per_node=8))()
     with pytest.raises(SetupError, match="found no GPU"):
         ranks.with_config(Elastic(nproc_per_node="gpu"))()
-    monkeypatch.setattr(placement, "count_gpus", lambda: 2)
+    monkeypatch.setattr(planning, "count_gpus", lambda: 2)
     with pytest.raises(SetupError, match="this machine has 2. Set FLYTE_ELASTIC_LOCAL_NODES"):
         task(ranks.task_function, task_config=Elastic(2, 2), limits=Resources(gpu="2"))()
 
 
 def test_simulated_nodes_share_the_gpus_out(monkeypatch):
-    monkeypatch.setattr(placement, "count_gpus", lambda: 4)
+    monkeypatch.setattr(planning, "count_gpus", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    placed = placement.place(
-        setting_of(TaskFacts("t", Elastic(2, 2), True), FlyteContextManager.current_context())
+    placed = planning.plan_job(
+        request_of(TaskFacts("t", Elastic(2, 2), True), FlyteContextManager.current_context())
     ).spec
     assert [spec.env["CUDA_VISIBLE_DEVICES"] for spec in (placed, *placed.simulated)] == ["4,5", "6,7"]
 

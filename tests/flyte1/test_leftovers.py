@@ -14,13 +14,15 @@ from testbed import Job
 from flytekitplugins_elastic import Elastic
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.engine.worker.leftovers import BEFORE_THE_JOB, Leftovers
-from flytekitplugins_elastic.engine.worker.node_record import Round
+from flytekitplugins_elastic.engine.worker.node_record import RecordedRound
 
 
 def check(nodes, sizes=(4, 3), is_lost=True):
     """Each node's files, where a star marks those of the last round."""
     listings = [{name.rstrip("*"): 1 + name.endswith("*") for name in files.split()} for files in nodes]
-    Leftovers(listings, {1: Round(1, 0, sizes[0], is_lost), 2: Round(2, 0, sizes[1], False)}).check("out")
+    Leftovers(listings, {1: RecordedRound(1, 0, sizes[0], is_lost), 2: RecordedRound(2, 0, sizes[1], False)}).check(
+        "out"
+    )
 
 
 def shared(files):
@@ -67,7 +69,7 @@ def test_what_a_resumed_program_wrote_is_kept(nodes, sizes, is_lost):
 
 
 def test_files_from_before_the_job_are_the_users():
-    rounds = {1: Round(1, 0, 4, True), 2: Round(2, 0, 3, False)}
+    rounds = {1: RecordedRound(1, 0, 4, True), 2: RecordedRound(2, 0, 3, False)}
     Leftovers([{"part-0": 2, "part-3": BEFORE_THE_JOB}], rounds).check("out")
     with pytest.raises(SetupError, match="part-3"):  # A node that was there knows better than one that came later.
         Leftovers([{"part-0": 2, "part-3": BEFORE_THE_JOB}, {"part-3": 1}], rounds).check("out")

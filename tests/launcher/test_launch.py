@@ -161,7 +161,7 @@ def test_an_outage_of_the_blob_store_is_no_wrong_flag(monkeypatch, caplog):
     def unreachable(_):
         raise ConnectionError("the store is away")
 
-    monkeypatch.setattr(blob, "PATIENCE", 0)
+    monkeypatch.setattr(blob, "OUTAGE_PATIENCE", 0)
     monkeypatch.setattr(job, "any_filesystem", unreachable)
     assert main(["--start-method=spawn", "--checkpoint-path=steps", "train.py"]) == 1
     assert "could not start: Gave up on the blob store" in caplog.text

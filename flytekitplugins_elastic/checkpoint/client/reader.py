@@ -103,7 +103,7 @@ class Reader:
 
     def _copy_of(self, key: Key, name: str) -> Any:
         header = None if self._folder else self._client.ask(Preview(key), str | None)
-        expected = layout.Copy(header) if header else None
+        expected = layout.BlankValue(header) if header else None
         with self._borrowed(key) as fd:
             return layout.read_copy(fd, expected, name)
 

@@ -37,7 +37,7 @@ def load_pieces(targets: dict[int, torch.Tensor], shards: Shards, rank: int, sav
     state = {str(index): target for index, target in targets.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Each rank loads by itself on purpose.
-        dcp.load(state, storage_reader=_Reader(targets, outlines, shards), no_dist=True)
+        dcp.load(state, storage_reader=_ShardReader(targets, outlines, shards), no_dist=True)
 
 
 def own_piece(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -60,7 +60,7 @@ def _saved_extent(piece: dict[str, Any]) -> tuple[list[int], list[int]]:
     return piece["offsets"], piece["tensor"]
 
 
-class _Reader(dcp.StorageReader):
+class _ShardReader(dcp.StorageReader):
     def __init__(self, targets: dict[int, torch.Tensor], outlines: dict[int, Any], shards: Shards) -> None:
         self._shards = shards
         self._owners: dict[tuple[str, torch.Size], int] = {}

@@ -24,7 +24,7 @@ from .fingerprint import BATCH_NORM_STATISTICS, digest
 SHARED = ["shared"]
 SMALL_TENSOR = 64 << 10
 """Also the most for all tensors of a module or an optimizer, so that a real model never waits for its GPU here."""
-BUDGET = 256 << 10
+MAX_BYTES = 256 << 10
 """For all small tensors of a state. The smallest come first."""
 _PADDING = 64
 
@@ -57,7 +57,7 @@ def shared_tensors(state: Flat, ddp_buffers: DDPBuffers) -> set[int]:
             of_small_models += indices
     if of_small_models and (addresses := ddp_buffers.addresses(state)):
         shared.update(index for index in of_small_models if state.tensors[index].data_ptr() in addresses)
-    room = BUDGET
+    room = MAX_BYTES
     for index in sorted((index for index in range(len(sizes)) if index not in shared), key=sizes.__getitem__):
         room -= sizes[index] + _PADDING
         if room < 0 or sizes[index] > SMALL_TENSOR:

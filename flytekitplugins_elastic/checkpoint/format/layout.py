@@ -126,7 +126,7 @@ class Scratch(Target):
         return self._memory[: packed.layout.end] + packed.header
 
 
-class Copy:
+class BlankValue:
     """New tensors for the value that a header describes. Making them is most of the cost, and needs no data yet."""
 
     def __init__(self, header: str) -> None:
@@ -146,9 +146,9 @@ class Copy:
         return Builder(self._tensors).build(self._skeleton, (name,))
 
 
-def read_copy(fd: int, expected: Copy | None = None, name: str = "state") -> Any:
+def read_copy(fd: int, expected: BlankValue | None = None, name: str = "state") -> Any:
     header = read_header(fd)
-    return (expected if expected and expected.header == header else Copy(header)).fill(fd, name)
+    return (expected if expected and expected.header == header else BlankValue(header)).fill(fd, name)
 
 
 def read_views(fd: int) -> tuple[Any, list[torch.Tensor]]:

@@ -21,9 +21,9 @@ from ..format.messages import CheckpointError, StoreOutageError
 T = TypeVar("T")
 
 CALL_TIMEOUT, TRANSFER_TIMEOUT = 20.0, 300.0
-PATIENCE = 300.0
+OUTAGE_PATIENCE = 300.0
 """How long an outage is waited out, when the job cannot go on without the store."""
-REMINDER_INTERVAL = 30.0
+OUTAGE_REMINDER_INTERVAL = 30.0
 BATCH = 16
 """Small calls at a time."""
 _LASTING = (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError, ImportError, ValueError)
@@ -87,7 +87,7 @@ class BlobStore:
         """Runs `function` on a thread, with the URI's filesystem."""
         timeout = timeout or CALL_TIMEOUT
         notice = "still waiting to %s %s", verb, uri
-        reminder = asyncio.get_running_loop().call_later(REMINDER_INTERVAL, logger.info, *notice)
+        reminder = asyncio.get_running_loop().call_later(OUTAGE_REMINDER_INTERVAL, logger.info, *notice)
         try:
             return await within(timeout, in_thread("blob", lambda: function(self._filesystem(uri))))
         except asyncio.TimeoutError:
@@ -135,7 +135,7 @@ async def patiently(attempt: Callable[[], Awaitable[T]], quietly: bool = False) 
         except StoreOutageError as error:
             if (now := time.monotonic()) >= next_reminder and not quietly:
                 logger.warning("waiting for the blob store: %s", error)
-                next_reminder = now + REMINDER_INTERVAL
-            if now > began + PATIENCE:
-                raise StoreTimeoutError(f"Gave up on the blob store after {PATIENCE:g} s: {error}") from None
+                next_reminder = now + OUTAGE_REMINDER_INTERVAL
+            if now > began + OUTAGE_PATIENCE:
+                raise StoreTimeoutError(f"Gave up on the blob store after {OUTAGE_PATIENCE:g} s: {error}") from None
         await asyncio.sleep(min(5, 0.2 + (now - began) / 2))

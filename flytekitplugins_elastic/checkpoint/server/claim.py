@@ -19,7 +19,7 @@ RENEWAL_INTERVAL, LAPSE = 5.0, 20.0
 _NAME = re.compile(r"claim-(\d+)\.json")
 
 
-class _Entry(msgspec.Struct, frozen=True):
+class _ClaimFile(msgspec.Struct, frozen=True):
     job: str = ""
     """Empty once the job has let go."""
     attempt: str | None = None
@@ -101,19 +101,19 @@ class Claim:
             self._number = newest
         return entry.job == self._claimant.job
 
-    async def _newest(self) -> tuple[int, _Entry]:
+    async def _newest(self) -> tuple[int, _ClaimFile]:
         while number := max(await self._numbers(), default=0):
             if (data := await self._blob.read(self._uri(number))) is not None:
                 with contextlib.suppress(msgspec.DecodeError):
-                    return number, msgspec.json.decode(data, type=_Entry)
+                    return number, msgspec.json.decode(data, type=_ClaimFile)
                 break
-        return number, _Entry()
+        return number, _ClaimFile()
 
     async def _numbers(self) -> list[int]:
         return [int(match[1]) for match in map(_NAME.fullmatch, await self._blob.names(self._folder)) if match]
 
     async def _write(self, number: int, job: str, exclusive: bool = False) -> None:
-        entry = _Entry(job, self._claimant.attempt, time.time())
+        entry = _ClaimFile(job, self._claimant.attempt, time.time())
         await self._blob.write(self._uri(number), msgspec.json.encode(entry), exclusive)
 
     def _uri(self, number: int) -> str:

@@ -14,7 +14,7 @@ from .node import NodeCheckpoints, RoundState
 from .peer_messages import CompareDigests, Discard, RequireValues
 from .peers import SHORT_TIMEOUT, Team
 
-PATIENCE = 5.0
+COMPARE_PATIENCE = 5.0
 """How long a rank waits for rank 0's save. After that it goes on unchecked."""
 FIRST_PATIENCE = 2.0
 """How long rank 0's first save waits for the other ranks. After that it may be the only rank that saves."""
@@ -82,7 +82,7 @@ class Comparer:
 
     async def _compare_with_rank_zero(self, request: Compare) -> Verdict:
         known = self._of_rank_zero
-        await self._node.changes.until(lambda: max(known, default=0) >= request.count, PATIENCE)
+        await self._node.changes.until(lambda: max(known, default=0) >= request.count, COMPARE_PATIENCE)
         first = known.get(request.count)
         if first is None or first.step.version != request.step.version or first.digest == request.digest:
             return self._accepted() if known or request.count < 4 else Verdict("rank 0 does not save")

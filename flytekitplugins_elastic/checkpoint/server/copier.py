@@ -1,7 +1,7 @@
 """Gives what only one node holds a second copy: in the background, and at once when the node is evicted.
 
 The first node drives one copy at a time, always of its newest step. Every node sends its parts to its successor
-(`Copy`), shows that it still has them (`Hold`), and only then lets go of the step before (`Copied`).
+(`CopyParts`), shows that it still has them (`Hold`), and only then lets go of the step before (`Copied`).
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ from .file_sharing import FileSharing
 from .holds import hold_newest
 from .link import Link
 from .node import NodeCheckpoints, RoundState
-from .peer_messages import AwaitOwnParts, Copied, Copy, Held, Hold, Keep
+from .peer_messages import AwaitOwnParts, Copied, CopyParts, HeldParts, Hold, Keep
 from .peers import SHORT_TIMEOUT, Team
 from .placement import Census
 
 RETRY_PAUSE = 0.25
 QUIET_TROUBLE = 3.0
 """A lost node ends its round sooner than this, and is reported as that."""
-SAVE_PATIENCE = 30.0
+COPY_PATIENCE = 30.0
 
 
 async def copy_steps(node: NodeCheckpoints, current: RoundState) -> None:
@@ -41,8 +41,8 @@ async def copy_steps(node: NodeCheckpoints, current: RoundState) -> None:
             await team.ask_all(AwaitOwnParts())  # Workers are waiting for those, which need the same links.
             while await node.changes.until(has_news) and (step := current.complete):
                 streak.begin()
-                await team.ask_all(Copy(step))
-                nodes = await team.ask_all(Hold(step), Held)
+                await team.ask_all(CopyParts(step))
+                nodes = await team.ask_all(Hold(step), HeldParts)
                 census = Census(current.peers.placement, {member: dict(held.sizes) for member, held in nodes.items()})
                 if not census.is_complete(step, copies=2):
                     raise CheckpointError("later saves took the step's place before it was copied")
@@ -57,7 +57,7 @@ async def copy_steps(node: NodeCheckpoints, current: RoundState) -> None:
 
 async def send_own_parts(node: NodeCheckpoints, current: RoundState, step: Step, link: Link) -> None:
     node.buffers.copying = step
-    if not await node.changes.until(lambda: current.has_reached(step), SAVE_PATIENCE):
+    if not await node.changes.until(lambda: current.has_reached(step), COPY_PATIENCE):
         raise CheckpointError(f"node {current.peers.own} has not saved step {step.version.step} on all its ranks")
     async with current.sending:  # An evicted node needs its link for the last step.
         keys = step.ranked_parts(current.peers.own_ranks)

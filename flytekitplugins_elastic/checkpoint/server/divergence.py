@@ -22,8 +22,8 @@ from .node import NodeCheckpoints, RoundState
 from .peer_messages import ScanParts
 from .peers import Team
 
-SAVE_PATIENCE = 30.0
-ATTEMPTS = 8
+SCAN_PATIENCE = 30.0
+SCAN_ATTEMPTS = 8
 NAMED = 3
 """So many of the values that diverged are named."""
 
@@ -51,13 +51,13 @@ async def find_diverged(node: NodeCheckpoints, team: Team, holders: Mapping[Key,
 async def judge_first_step(node: NodeCheckpoints, current: RoundState) -> None:
     """A job may diverge before its first upload."""
     placement, tried = current.peers.placement, None
-    for _ in range(ATTEMPTS):  # Later saves may take a step's place first.
+    for _ in range(SCAN_ATTEMPTS):  # Later saves may take a step's place first.
         await node.changes.until(lambda: current.complete not in (None, tried))  # noqa: B023
         tried = step = current.complete
         assert step is not None
         owners = {key: placement.owner_of(key) or 0 for key in step.parts()}
         with contextlib.suppress(CheckpointError), Team(current.peers) as team:
-            await judge(node, await _scan_step(team, owners, SAVE_PATIENCE))
+            await judge(node, await _scan_step(team, owners, SCAN_PATIENCE))
             return
 
 

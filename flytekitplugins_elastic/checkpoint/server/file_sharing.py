@@ -39,7 +39,7 @@ class FileSharing:
                 if digest != self._files.digest() and holder != self._peers.own:
                     async with self._peers.link(holder) as link:
                         await self._files.pull(link, await link.ask(ListFiles(), Index))
-            self._files.begin_round(self._node.epoch, self._peers.own)
+            self._files.begin_round(self._node.generation, self._peers.own)
         except CheckpointError as error:
             self._trouble = error
         self._is_gathered = True
@@ -114,7 +114,7 @@ class FileSharing:
                     continue
                 with link:
                     listing = news if member == self._keeper else self._files.listing()
-                    if await link.ask(PullFiles(self._peers.own, self._node.epoch, listing), bool):
+                    if await link.ask(PullFiles(self._peers.own, self._node.generation, listing), bool):
                         return member
         return self._peers.own
 
@@ -125,20 +125,20 @@ class FileSharing:
 
     async def _announce(self, writers: Iterable[int], keeper: int) -> None:
         with Team(self._peers, SHORT_TIMEOUT) as team:
-            await team.ask_the_living(NoteKeepers(self._node.epoch, dict.fromkeys(writers, keeper)))
+            await team.ask_the_living(NoteKeepers(self._node.generation, dict.fromkeys(writers, keeper)))
 
     async def keep(self, request: PullFiles) -> bool:
-        await self._join(request.epoch)
+        await self._join(request.generation)
         if not self._node.is_leaving:
             async with self._peers.link(request.holder, SHORT_TIMEOUT) as link:
                 await self._files.pull(link, request.listing)
         return not self._node.is_leaving  # Its hand-over may have begun meanwhile.
 
     async def note_keepers(self, request: NoteKeepers) -> None:
-        await self._join(request.epoch)
+        await self._join(request.generation)
         self._files.keepers |= request.keepers
 
-    async def _join(self, epoch: int) -> None:
+    async def _join(self, generation: int) -> None:
         await self.until_gathered()
-        if self._files.epoch != epoch:
+        if self._files.generation != generation:
             raise CheckpointError("The round is over.")

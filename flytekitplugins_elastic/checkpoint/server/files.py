@@ -21,8 +21,8 @@ Index = dict[str, FileInfo]
 
 def up_to_date(stocks: Mapping[int, FileStock]) -> dict[int, FileStock]:
     """The nodes that have the newest files between them. None, if a writer has been lost together with its keeper."""
-    epoch = max((stock.epoch for stock in stocks.values()), default=0)
-    newest = {node: stock for node, stock in stocks.items() if epoch and stock.epoch == epoch}
+    generation = max((stock.generation for stock in stocks.values()), default=0)
+    newest = {node: stock for node, stock in stocks.items() if generation and stock.generation == generation}
     left = {stock.member for stock in newest.values()}
     is_whole = all(left.intersection(pair) for stock in newest.values() for pair in stock.keepers.items())
     return newest if is_whole else {}
@@ -36,13 +36,13 @@ class Files:
         self._contents: dict[str, Buffer] = {}
         self.begin_round(0, 0)
 
-    def begin_round(self, epoch: int, member: int) -> None:
+    def begin_round(self, generation: int, member: int) -> None:
         """Once the node has all the files that the round starts with."""
-        self.epoch, self._member = epoch, member
+        self.generation, self._member = generation, member
         self.keepers: dict[int, int] = {}
 
     def stock(self) -> FileStock:
-        return FileStock(self.digest(), self.epoch, self._member, dict(self.keepers))
+        return FileStock(self.digest(), self.generation, self._member, dict(self.keepers))
 
     def snapshot(self) -> Files:
         """It keeps the contents of this moment, whatever is written later."""
@@ -52,7 +52,7 @@ class Files:
 
     def put(self, path: str, fd: int | None, elsewhere: FileInfo | None) -> FileInfo:
         """Without a descriptor, it deletes. `elsewhere` is from a node whose clock may be ahead."""
-        contents, stamp = None if fd is None else Buffer(fd), (self.epoch, time.time_ns())
+        contents, stamp = None if fd is None else Buffer(fd), (self.generation, time.time_ns())
         if contents:
             contents.size = os.fstat(contents.fd).st_size
         for last in filter(None, (self._infos.get(path), elsewhere)):

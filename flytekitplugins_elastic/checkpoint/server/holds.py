@@ -9,23 +9,23 @@ from dataclasses import dataclass
 from ..format.messages import Key, Step
 from .digests import differing, digests_in
 from .node import NodeCheckpoints
-from .peer_messages import Held, Hold, RequireValues
+from .peer_messages import HeldParts, Hold, RequireValues
 from .peers import Team
 from .placement import Census
 
-ATTEMPTS = 6
-PATIENCE, REPLICA_PATIENCE = 5.0, 0.5
+HOLD_ATTEMPTS = 6
+HOLD_PATIENCE, REPLICA_PATIENCE = 5.0, 0.5
 """How long a node that is behind is waited for. A step that any node has all of can do without it."""
 
 
 @dataclass(frozen=True)
 class HeldStep:
     step: Step
-    nodes: dict[int, Held]
+    nodes: dict[int, HeldParts]
     census: Census
 
 
-async def hold_parts(node: NodeCheckpoints, request: Hold, holds: contextlib.ExitStack) -> Held:
+async def hold_parts(node: NodeCheckpoints, request: Hold, holds: contextlib.ExitStack) -> HeldParts:
     step, current, pool = request.step, node.round, node.buffers
     holds.close()
 
@@ -40,16 +40,18 @@ async def hold_parts(node: NodeCheckpoints, request: Hold, holds: contextlib.Exi
         return current.has_reached(step) or not node.connected_workers or has_all
 
     sizes = hold()
-    if current and step.version.round == node.epoch and not is_settled():
+    if current and step.version.round == node.generation and not is_settled():
         await node.changes.until(is_settled, request.patience)
         sizes = hold()
-    return Held(list(sizes.items()), node.is_leaving, [d for d in digests_in(pool) if d[0] == step.version])
+    return HeldParts(list(sizes.items()), node.is_leaving, [d for d in digests_in(pool) if d[0] == step.version])
 
 
 async def hold_step(team: Team, step: Step, patience: float | None = None) -> HeldStep | None:
     """None unless the nodes that can be reached have all of it."""
-    usual = PATIENCE if step.has_ranked_parts else REPLICA_PATIENCE
-    nodes: dict[int, Held] = await team.ask_the_living(Hold(step, usual if patience is None else patience), Held)
+    usual = HOLD_PATIENCE if step.has_ranked_parts else REPLICA_PATIENCE
+    nodes: dict[int, HeldParts] = await team.ask_the_living(
+        Hold(step, usual if patience is None else patience), HeldParts
+    )
     census = Census(team.peers.placement, {member: dict(held.sizes) for member, held in nodes.items()})
     if "values" not in step.kinds and (
         step.with_values() in census.steps or differing(digest for held in nodes.values() for digest in held.digests)
@@ -62,7 +64,7 @@ async def hold_step(team: Team, step: Step, patience: float | None = None) -> He
 async def hold_newest(node: NodeCheckpoints, team: Team, others: Iterable[Step] = ()) -> HeldStep | None:
     """Of the steps that this node has a part of, and `others`."""
     tried: set[Step] = set()
-    for _ in range(ATTEMPTS):
+    for _ in range(HOLD_ATTEMPTS):
         keys = node.buffers.parts()
         if not (steps := {*others, *(key.step for key in keys)} - tried):
             break

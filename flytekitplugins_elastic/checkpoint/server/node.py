@@ -29,7 +29,7 @@ ROOM_TIMEOUT = 1.0
 
 NewsKind = Literal["checkpoint", "resumed", "stored", "diverged"]
 Tier = Literal["memory", "peers", "blob"]
-Reporter = Callable[[NewsKind, int, str | None, Tier | None], None]
+NewsCallback = Callable[[NewsKind, int, str | None, Tier | None], None]
 """Takes what happened to a step, and its URI if it has one."""
 
 
@@ -111,7 +111,7 @@ class RoundState:
 
 
 class NodeCheckpoints:
-    def __init__(self, report: Reporter) -> None:
+    def __init__(self, report: NewsCallback) -> None:
         self.buffers, self.files, self.changes = BufferPool(), Files(), Changes()
         self.token, self.report = secrets.token_hex(16), report
         self.round: RoundState | None = None
@@ -119,7 +119,9 @@ class NodeCheckpoints:
         self.pieces = Pieces(self.blob)
         self.catalog: Catalog | None = None
         self.claim: Claim | None = None
-        self.epoch = self.base = 0
+        self.generation = 0
+        """Numbers the open round among all that have saved here, across attempts. It is stored as `Version.round`."""
+        self.base = 0
         self.current_at: int | None = None
         """The serial of the last round up to which this node has missed none."""
         self.maybe_stored: Version | None = None
@@ -143,7 +145,7 @@ class NodeCheckpoints:
     def named(self, step: Step) -> Step:
         """A worker's step, as the servers know it. Only they know whether its small values differ between ranks."""
         since = self._values_since
-        differs = since is not None and since.round == step.version.round == self.epoch and step.version >= since
+        differs = since is not None and since.round == step.version.round == self.generation and step.version >= since
         return step.with_values() if differs else step
 
     def require_values(self, since: Version) -> None:

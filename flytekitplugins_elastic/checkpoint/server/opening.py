@@ -24,7 +24,7 @@ def take_stock(node: NodeCheckpoints, current: RoundState) -> Stock:
     node.buffers.is_frozen = current.opening is None
     is_current, holdings = node.current_at == current.serial, holdings_of(node.buffers.parts())
     digests = digests_in(node.buffers)
-    return Stock(holdings, is_current, node.epoch, node.base, node.maybe_stored, node.files.stock(), digests)
+    return Stock(holdings, is_current, node.generation, node.base, node.maybe_stored, node.files.stock(), digests)
 
 
 async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
@@ -45,11 +45,11 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
         with_files = up_to_date({member: stock.files for member, stock in stocks.items()})
         if node.catalog and not (step and with_files and knows_all and step.version >= (maybe_stored or step.version)):
             await search.run(node.catalog, has_parts=bool(census.steps or divergence))
-    files_epoch = max((stock.epoch for stock in with_files.values()), default=None)
-    if files_epoch is None and any(stock.files.keepers for stock in stocks.values()):
+    files_generation = max((stock.generation for stock in with_files.values()), default=None)
+    if files_generation is None and any(stock.files.keepers for stock in stocks.values()):
         logger.warning("elastic-agent:// files were lost with two nodes, so all go back to those that were stored last")
-    if files_epoch and any(info.stamp[0] > files_epoch for info in search.files.values()):
-        with_files, files_epoch = {}, None
+    if files_generation and any(info.stamp[0] > files_generation for info in search.files.values()):
+        with_files, files_generation = {}, None
     has_per_rank = True
     if found := search.found:
         step, maybe_stored, node.finite = found.step, found.step.version, set(found.health.finite)
@@ -63,17 +63,17 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
     if step is None:
         node.finite = set()
     copied = census.newest_complete(copies=2)
-    last_epoch = max(search.last_epoch, *(stock.epoch for stock in stocks.values()))
+    last_generation = max(search.last_generation, *(stock.generation for stock in stocks.values()))
     return Opening(
         # Serials set two sides of a partition apart, but begin again with each attempt.
-        epoch=max(last_epoch + 1, current.serial + max(stock.base for stock in stocks.values())),
+        generation=max(last_generation + 1, current.serial + max(stock.base for stock in stocks.values())),
         resume=Resume(step, has_per_rank and step.world_size == placement.world_size) if step else None,
         holdings=[holdings_of(key for key in keys if key.step == step) for keys in parts.values()],
         copied=copied if copied and not found and copied.world_size == placement.world_size else None,
         folder=found.folder if found else None,
         divergence=divergence or search.divergence,
         maybe_stored=maybe_stored if found or not search.has_run else search.after,
-        files_epoch=files_epoch,
+        files_generation=files_generation,
         file_holders={stock.digest: member for member, stock in with_files.items() if stock.digest},
         stored_files={} if with_files else search.files,
     )
@@ -86,9 +86,13 @@ def adopt(node: NodeCheckpoints, current: RoundState, opening: Opening) -> None:
     pool.discard({key.step for key in pool.parts()} - set(kept))
     pool.sweep(placement.kept_ranks(current.peers.own), placement.world_size, kept)
     pool.complete, pool.copying, pool.copied, pool.is_frozen = step, None, opening.copied or step, False
-    node.epoch, node.base, node.current_at = opening.epoch, opening.epoch - current.serial, current.serial
+    node.generation, node.base, node.current_at = (
+        opening.generation,
+        opening.generation - current.serial,
+        current.serial,
+    )
     node.maybe_stored = opening.maybe_stored
-    if node.files.epoch != opening.files_epoch:
+    if node.files.generation != opening.files_generation:
         node.files.clear()
     node.files.adopt(opening.stored_files)
     current.opening = opening
@@ -143,7 +147,7 @@ class _Search:
 
     def __init__(self, team: Team, after: Version | None) -> None:
         self._team, self.after = team, after
-        self.has_run, self.last_epoch = False, 0
+        self.has_run, self.last_generation = False, 0
         self.found: StoredStep | None = None
         self.divergence: Divergence | None = None
         self.files: dict[str, FileInfo] = {}
@@ -152,8 +156,10 @@ class _Search:
         self.has_run = True
         attempts = await patiently(catalog.attempts)
         self.files = await patiently(partial(read_index, catalog.blob, attempts))
-        epochs = [version.round for _, version in step_folders(attempts)] + [f.stamp[0] for f in self.files.values()]
-        self.last_epoch = max(epochs, default=0)
+        generations = [version.round for _, version in step_folders(attempts)] + [
+            f.stamp[0] for f in self.files.values()
+        ]
+        self.last_generation = max(generations, default=0)
         for stored in await patiently(partial(catalog.steps, attempts, self.after)):
             if self.after and stored.step.version <= self.after:
                 break

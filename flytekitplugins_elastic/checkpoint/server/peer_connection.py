@@ -16,7 +16,7 @@ from .files import Files
 from .holds import hold_parts
 from .link import Link
 from .peers import SHORT_TIMEOUT
-from .service import Round, Service
+from .service import RoundService, Service
 from .step_upload import inspect
 from .stored_files import hold_files, upload_file
 from .uploader import Uploader
@@ -86,7 +86,7 @@ class PeerConnection(contextlib.AsyncExitStack):
             case p.AwaitOwnParts():
                 state = self._round.state
                 await node.changes.until(lambda: state.has_own_parts or state.is_over)
-            case p.Copy(step):
+            case p.CopyParts(step):
                 await self._copy(step)
             case p.Hold():
                 return await hold_parts(node, request, self._holds)
@@ -115,7 +115,7 @@ class PeerConnection(contextlib.AsyncExitStack):
                     return await in_thread("inspect", inspect, key, buffer)
             case p.UploadFile(path):
                 return await upload_file(node, node.catalog, self._held_files, path)
-            case p.Flush(steps):
+            case p.FlushSteps(steps):
                 await uploader.store_newest(node.round, steps)
                 return node.stored
             case m.Persist(step, name):
@@ -159,7 +159,7 @@ class PeerConnection(contextlib.AsyncExitStack):
         self._node.buffers.discard([step, step.with_values()])
 
     @property
-    def _round(self) -> Round:
+    def _round(self) -> RoundService:
         """For requests that must not reach into a later round."""
         if self._first_round is None or self._first_round.state.is_over:
             raise m.CheckpointError("The round is over.")

@@ -65,7 +65,7 @@ class Survey(Request, frozen=True):
 
 class FileStock(Struct, frozen=True):
     digest: str
-    epoch: int
+    generation: int
     """The last round in which the node had all files, or 0."""
     member: int
     """Its number in that round."""
@@ -77,9 +77,9 @@ class Stock(Struct, frozen=True):
     holdings: list[Holding]
     is_current: bool
     """The node has missed no round, so it knows of whatever has been stored."""
-    epoch: int
+    generation: int
     base: int
-    """The last epoch, less the serial of its round."""
+    """The last generation, less the serial of its round."""
     maybe_stored: Version | None
     files: FileStock
     digests: set[Digest]
@@ -109,7 +109,7 @@ class Divergence(Struct, frozen=True):
 
 
 class Opening(Struct, frozen=True):
-    epoch: int
+    generation: int
     """The `round` of the versions that this round saves."""
     resume: Resume | None
     holdings: list[list[Holding]]
@@ -121,7 +121,7 @@ class Opening(Struct, frozen=True):
     divergence: Divergence | None
     """The newest step, if it is passed over."""
     maybe_stored: Version | None
-    files_epoch: int | None
+    files_generation: int | None
     """Nodes whose files are of any other round drop them."""
     file_holders: dict[str, int]
     """A node for each digest."""
@@ -139,7 +139,7 @@ class AwaitOwnParts(Request, frozen=True):
     """Is answered once the node has what its workers resume from."""
 
 
-class Copy(Request, frozen=True):
+class CopyParts(Request, frozen=True):
     """Sends the node's own parts of a step to its successor."""
 
     step: Step
@@ -153,14 +153,14 @@ class Keep(Request, frozen=True):
 
 
 class Hold(Request, frozen=True):
-    """Gives `Held`, and keeps those parts until the next hold or the connection's end."""
+    """Gives `HeldParts`, and keeps those parts until the next hold or the connection's end."""
 
     step: Step
     patience: float = 0
     """How long the node's workers get to finish saving it."""
 
 
-class Held(Struct, frozen=True):
+class HeldParts(Struct, frozen=True):
     sizes: list[tuple[Key, int]]
     is_leaving: bool
     digests: list[Digest]
@@ -215,7 +215,7 @@ class Inspection(Struct, frozen=True):
     """Of each piece of a state, which other nodes help to upload."""
 
 
-class Flush(Request, frozen=True):
+class FlushSteps(Request, frozen=True):
     """Gives the newest version that is stored by then."""
 
     steps: list[Step]
@@ -233,12 +233,12 @@ class PullFiles(Request, frozen=True):
     """Tells whether the node has them now, and stays."""
 
     holder: int
-    epoch: int
+    generation: int
     listing: dict[str, FileInfo]
 
 
 class NoteKeepers(Request, frozen=True):
-    epoch: int
+    generation: int
     keepers: dict[int, int]
 
 
@@ -264,8 +264,8 @@ class UploadFile(Request, frozen=True):
 
 
 OpeningRequest = AskOpening | Survey | Download | ScanParts
-PartRequest = Fetch | Outline | Preview | AwaitOwnParts | Copy | Keep | Hold | Copied | Discard
-UploadRequest = ExpectUpload | Upload | Inspect | Flush | Persist
+PartRequest = Fetch | Outline | Preview | AwaitOwnParts | CopyParts | Keep | Hold | Copied | Discard
+UploadRequest = ExpectUpload | Upload | Inspect | FlushSteps | Persist
 PeerFileRequest = ListFiles | FetchFile | PullFiles | NoteKeepers | HoldFiles | UploadFile | ForgetFiles
 ComparisonRequest = Compare | CompareDigests | RequireValues
 PeerRequest = OpeningRequest | PartRequest | UploadRequest | PeerFileRequest | ComparisonRequest | FindStep

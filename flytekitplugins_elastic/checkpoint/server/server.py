@@ -24,7 +24,7 @@ from ...system.threads import LoopThread
 from ..format.location import BlobLocation, UploadPolicy
 from ..format.messages import WorkerRequest
 from .listener import Listener
-from .node import NodeCheckpoints, Reporter
+from .node import NewsCallback, NodeCheckpoints
 from .peer_connection import PeerConnection
 from .peer_messages import Inventory, PeerRequest
 from .peers import Peer, Peers
@@ -45,7 +45,7 @@ class CheckpointServer:
         self,
         bind_host: str | None = None,
         uploads: UploadPolicy | None = None,
-        report: Reporter = lambda *_: None,
+        report: NewsCallback = lambda *_: None,
         may_upload: Callable[[], bool] = lambda: True,
     ) -> None:
         """Without a host it serves no peers. `may_upload` is asked on a thread, before each periodic upload."""
@@ -125,7 +125,7 @@ class CheckpointServer:
         await self._workers.drain()
         self._workers.hang_up()
         self._service.end_round()
-        return msgspec.to_builtins(Inventory(self._port, self.node.token, is_in_use=self.node.epoch > 0))
+        return msgspec.to_builtins(Inventory(self._port, self.node.token, is_in_use=self.node.generation > 0))
 
     async def _after_draining(self, work: Callable[[], Awaitable[T]]) -> T:
         await self._workers.drain()  # Workers that have ended may have left commits in their sockets.

@@ -25,7 +25,7 @@ RENEWERS = 3
 """So many nodes renew the job's claim, so that it outlives any one of them."""
 
 
-class Round:
+class RoundService:
     """It opens when a worker first asks for anything, so a job without checkpoints never waits for the blob store."""
 
     def __init__(self, node: NodeCheckpoints, state: RoundState, uploader: Uploader | None) -> None:
@@ -71,7 +71,7 @@ class Service:
     def __init__(self, node: NodeCheckpoints, uploads: UploadPolicy, may_upload: Callable[[], bool]) -> None:
         self.node, self._uploads, self._may_upload = node, uploads, may_upload
         self.uploader: Uploader | None = None
-        self.round: Round | None = None
+        self.round: RoundService | None = None
 
     async def use(self, location: BlobLocation) -> None:
         node = self.node
@@ -89,7 +89,7 @@ class Service:
         if node.current_at == serial - 1:
             node.current_at = serial
         node.round = RoundState(serial, peers, follows_failure)
-        self.round = Round(node, node.round, self.uploader)
+        self.round = RoundService(node, node.round, self.uploader)
         if any(peer.inventory.is_in_use for peer in peers.nodes):
             self.round.begin_opening()
         node.changes.announce()
@@ -100,7 +100,7 @@ class Service:
             self.round.state.end()
             self.node.changes.announce()
 
-    async def await_round(self, serial: int) -> Round:
+    async def await_round(self, serial: int) -> RoundService:
         await self.node.changes.until(lambda: self.round and self.round.state.serial >= serial, PEER_TIMEOUT)
         if self.round is None or self.round.state.serial != serial or self.round.state.is_over:
             raise CheckpointError("The round is over.")
@@ -109,7 +109,7 @@ class Service:
     async def hand_over(self) -> None:
         node = self.node
         node.is_leaving = node.holds_saves_back = True
-        if self.round and node.epoch and not await copier.hand_over(node, self.round.state, self.round.files):
+        if self.round and node.generation and not await copier.hand_over(node, self.round.state, self.round.files):
             await self.flush()  # Before the job goes on, or it would look in the blob store too soon.
 
     def let_saves_return(self) -> None:

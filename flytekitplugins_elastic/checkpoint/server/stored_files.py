@@ -97,7 +97,7 @@ async def store_files(node: NodeCheckpoints, catalog: Catalog, team: Team, known
     if node.claim:
         await node.claim.renew()
     await node.blob.write(
-        f"{folder}/index-{node.epoch}-{time.time_ns()}.json", manifest.encode(FileIndex(FORMAT, merged))
+        f"{folder}/index-{node.generation}-{time.time_ns()}.json", manifest.encode(FileIndex(FORMAT, merged))
     )
     known |= deletions | merged
     if len(listings) == len(team.peers.nodes):

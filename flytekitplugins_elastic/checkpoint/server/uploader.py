@@ -17,13 +17,13 @@ from .catalog import Catalog
 from .files import Index
 from .holds import HeldStep, hold_newest, hold_step
 from .node import NodeCheckpoints, RoundState
-from .peer_messages import Flush
+from .peer_messages import FlushSteps
 from .peers import SHORT_TIMEOUT, PeerError, Team
 from .step_upload import StepUpload
 from .stored_files import store_files
 
 FLUSH_ATTEMPTS = 3
-SAVE_PATIENCE = 600.0
+UPLOAD_PATIENCE = 600.0
 
 
 class Uploader:
@@ -56,11 +56,11 @@ class Uploader:
     async def flush(self, current: RoundState, has_succeeded: bool) -> str | None:
         """The first node that is still there directs it, and the others keep their parts at hand until it has."""
         steps, stored, trouble = list({key.step for key in self._node.buffers.parts()}), None, None
-        if not self._node.epoch:
+        if not self._node.generation:
             return None
         for earlier in range(current.peers.own):
             with contextlib.suppress(CheckpointError):
-                stored = await current.peers.ask(earlier, Flush(steps), tuple[Version, str] | None, SHORT_TIMEOUT)
+                stored = await current.peers.ask(earlier, FlushSteps(steps), tuple[Version, str] | None, SHORT_TIMEOUT)
                 break
         self._note_stored(stored)
         waiting = "waiting for the last checkpoint to reach %s", self._catalog.folder
@@ -108,7 +108,7 @@ class Uploader:
                 uri = node.stored[1]
             elif not await self._catalog.has(version):
                 with Team(current.peers) as team:
-                    if not (held := await hold_step(team, step, SAVE_PATIENCE if step.has_ranked_parts else None)):
+                    if not (held := await hold_step(team, step, UPLOAD_PATIENCE if step.has_ranked_parts else None)):
                         raise CheckpointError(f"Step {version.step} is not complete: call save() on every rank.")
                     uri = await self._upload(team, held)
             else:

@@ -46,7 +46,7 @@ class WorkerConnection(contextlib.AsyncExitStack):
             case m.Commit():
                 await self._commit(request, restore)
             case m.Greet():
-                await link.answer(self._node.epoch)
+                await link.answer(self._node.generation)
             case m.Release():
                 await link.answer()
             case m.Compare():

@@ -22,7 +22,7 @@ from ...system.threads import in_thread, loop_caller, start_task
 from ..protocol import leader, node
 from ..protocol import node_io as io
 from ..protocol.messages import Failure, Offer, View
-from ..protocol.node_state import NodeRules, NodeState, Workers
+from ..protocol.node_state import NodeRules, NodeState, WorkersPhase
 from ..protocol.texts import MAX_MESSAGE, shorten
 from ..rendezvous.backends import open_membership
 from ..rendezvous.clock import Alarm, now
@@ -42,7 +42,7 @@ from .process import Launcher
 
 CHORE_INTERVAL = 5.0
 LOG_INTERVAL = 120.0
-RELEASE_TIMEOUT = 5.0
+CLAIM_RELEASE_TIMEOUT = 5.0
 
 Locate = Callable[[], BlobLocation | None]
 
@@ -181,10 +181,10 @@ class Agent(contextlib.AsyncExitStack):
                 answer = io.Converted()
             case io.Store(), _:
                 answer = await self._store_result()
-            case io.Look(), _:
-                answer = io.Looked(bool(await self._ask_sink(self._sink.is_stored)))
-            case io.Claim(), _:
-                answer = io.Claimed(await self._ask_sink(self._sink.claim))
+            case io.CheckForResult(), _:
+                answer = io.ResultChecked(bool(await self._ask_sink(self._sink.is_stored)))
+            case io.MarkStarted(), _:
+                answer = io.MarkedStarted(await self._ask_sink(self._sink.mark_started))
             case _:
                 raise AssertionError(f"{action} has no place here")
         self._inbox.put_nowait(answer)
@@ -201,8 +201,8 @@ class Agent(contextlib.AsyncExitStack):
         is_gone = await group.end(grace, join.shutdown_timeout)
         if self._gpu_memory.has_gpus and not (is_gone and await self._gpu_memory.is_free()):
             self._inbox.put_nowait(io.WorkersStopped(group.failure, releasing=True))
-            deadline = time.monotonic() + leader.RELEASE_TIMEOUT
-            if is_gone := await group.until_gone(leader.RELEASE_TIMEOUT):
+            deadline = time.monotonic() + leader.GPU_RELEASE_TIMEOUT
+            if is_gone := await group.until_gone(leader.GPU_RELEASE_TIMEOUT):
                 await self._gpu_memory.until_free(deadline)
         if not is_gone:
             self._inbox.put_nowait(io.WorkersStopped(group.failure, stuck=True))
@@ -322,13 +322,13 @@ class Agent(contextlib.AsyncExitStack):
         join, ending = self._spec.join, self._state.exit
         is_whole_job = join.nodes.max == 1 or join.takes_rank_zero
         if self._spec.keeps_last_step and (is_whole_job or (ending and ending.kind in ("succeeded", "failed", "over"))):
-            await asyncio.wait([asyncio.wrap_future(self._checkpoints.release())], timeout=RELEASE_TIMEOUT)
+            await asyncio.wait([asyncio.wrap_future(self._checkpoints.release())], timeout=CLAIM_RELEASE_TIMEOUT)
 
     async def _end_workers(self) -> None:
         for task in self._tasks:
             task.cancel()
         if self._group:
-            if self._state.workers not in (Workers.RELEASING, Workers.STUCK):
+            if self._state.workers not in (WorkersPhase.RELEASING, WorkersPhase.STUCK):
                 self._group.ask_to_end(signal.SIGTERM)
                 timeout = 0 if self._is_abandoned else self._spec.join.shutdown_timeout
                 await self._group.end(node.RESTART_GRACE, timeout)

@@ -19,7 +19,7 @@ from .log_files import LogFiles
 
 MAX_BACKLOG = 1 << 20
 """In characters. Beyond it, workers wait for the console, as they would without an agent."""
-PATIENCE = 5.0
+STALL_TIMEOUT = 5.0
 """Once the console has taken nothing for this long, workers go on and their output is dropped."""
 STORE_TIMEOUT = 10.0
 _PIECE = 4096
@@ -37,7 +37,7 @@ class _Writer:
 
     @property
     def is_stuck(self) -> bool:
-        return self.backlog > 0 and time.monotonic() - self._progressed_at > PATIENCE
+        return self.backlog > 0 and time.monotonic() - self._progressed_at > STALL_TIMEOUT
 
     def put(self, stream: TextIO, text: str) -> None:
         self.put_through(partial(self._write, stream), text)

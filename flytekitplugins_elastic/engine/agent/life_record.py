@@ -19,7 +19,7 @@ from ...system.threads import start_task
 from ..protocol.messages import Failure
 
 MAX_DEATHS = 3
-SAMPLE_INTERVAL = 0.5
+MEMORY_CHECK_INTERVAL = 0.5
 NEARLY_FULL = 0.9
 _LAYOUT = struct.Struct("5q")
 
@@ -83,7 +83,7 @@ class LifeRecord:
             used, limit = memory_use()
             self._life = self._life._replace(memory_used=used, memory_limit=limit)
             self._write()
-            await asyncio.sleep(SAMPLE_INTERVAL)
+            await asyncio.sleep(MEMORY_CHECK_INTERVAL)
 
     def _write(self) -> None:
         if self._fd is not None:

@@ -113,7 +113,7 @@ class Monitor:
             self._sample()
             if gathering := self._gathering:
                 gathering.warn_of_silence()
-                if not self._has_said_unseen and any(each.looks == UNSEEN for each in gathering.counts.values()):
+                if not self._has_said_unseen and any(each.polls == UNSEEN for each in gathering.counts.values()):
                     self._has_said_unseen = True
                     logger.info(
                         "stragglers are not looked for: under NCCL that needs TORCH_NCCL_ENABLE_TIMING=1, "
@@ -126,7 +126,7 @@ class Monitor:
         if self._counters is None:
             return
         counters, gathering = self._counters(), self._gathering
-        cells = Cell.LOOKS, Cell.WAITS, Cell.COLLECTIVES
+        cells = Cell.POLLS, Cell.WAITS, Cell.COLLECTIVES
         counts = {rank: Counts(*(int(each.cells[cell]) for cell in cells)) for rank, each in counters.items()}
         sample = _Sample(self._view.round_id, self._name, memory_use(), counts, self._read_values(counters))
         if gathering is None:

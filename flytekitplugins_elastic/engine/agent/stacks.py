@@ -40,7 +40,7 @@ async def collect_stacks(workers: Sequence[tuple[Process, ProgressCounter]]) -> 
         await asyncio.sleep(0.05)
         earlier, dumps = dumps, [read_all(process.stacks) for process, _ in workers]
         # The thread that tells a worker's collectives needs the GIL, and a worker that has made none may lack it.
-        is_told = all(process.collectives is not None or not each.cells[Cell.LOOKS] for process, each in workers)
+        is_told = all(process.collectives is not None or not each.cells[Cell.POLLS] for process, each in workers)
         if all(dumps) and dumps == earlier and is_told:
             break
     texts = [_main_thread(dump.decode(errors="replace")) for dump in dumps]

@@ -19,7 +19,7 @@ from ...system.threads import start_thread
 from ..worker import warm
 from ..worker.cold_start import python_command
 from ..worker.failures import SetupError
-from .premises import Premises
+from .start_conditions import StartConditions
 from .start_methods import StartMethod, WarmMethod, start_method_from
 
 IMPORT_TIMEOUT = 600
@@ -28,21 +28,21 @@ MAX_WARM_PROCESSES = 2
 
 
 class _WarmProcess(WarmMethod):
-    def __init__(self, premises: Premises) -> None:
-        self._premises, self._preload, self._lock = premises, list(premises.preload), threading.Lock()
+    def __init__(self, conditions: StartConditions) -> None:
+        self._conditions, self._preload, self._lock = conditions, list(conditions.preload), threading.Lock()
         self._launch()
 
     def _launch(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = start_warm_process(theirs, self._premises.required, self._preload, self._premises.env)
+            self._process = start_warm_process(theirs, self._conditions.required, self._preload, self._conditions.env)
         super().__init__(ours)
         self._readiness: warm.Readiness | None = None
         self._received, self._problem = b"", ""
 
-    def can_serve(self, wanted: Premises) -> bool:
+    def can_serve(self, wanted: StartConditions) -> bool:
         """Whether it can stand in for a new one."""
-        return self._process.poll() is None and not self._problem and self._premises.agree(wanted, self._readiness)
+        return self._process.poll() is None and not self._problem and self._conditions.agree(wanted, self._readiness)
 
     @property
     def is_ready(self) -> bool:  # type: ignore[override]
@@ -92,7 +92,7 @@ class _WarmProcess(WarmMethod):
         self._control.close()
 
     def _read_readiness(self) -> warm.Readiness:
-        modules = ", ".join(self._premises.required + self._preload)
+        modules = ", ".join(self._conditions.required + self._preload)
         deadline = time.monotonic() + IMPORT_TIMEOUT
         while not self._received.endswith(b"\n"):
             if not is_readable(self._control, 30):
@@ -119,7 +119,7 @@ def start_method_for(
     """A new warm process imports in the background, and is kept for later calls."""
     if method in ("spawn", "fork"):
         return start_method_from(method, ())
-    wanted = Premises.of(method, libraries, preload, env)
+    wanted = StartConditions.of(method, libraries, preload, env)
     with _warm_lock:
         chosen = next((process for process in _warm_processes if process.can_serve(wanted)), None)
         if chosen is None:

@@ -26,10 +26,10 @@ from .leader_io import (
     Resign,
 )
 from .messages import Exclusion, Failure, Member, Node, NodeStatus, Phase, Probe, Report, Stage, Stop, Strike, View
+from .node_reports import NodeReports
 from .roll_call import Answered, Lost, RollCall, Suspected
 from .texts import list_names
 from .timers import Now, Timers
-from .turnout import Turnout
 
 SYMPTOM_PATIENCE = 2.0
 """How long a "connection closed" waits for its cause to be reported."""
@@ -39,7 +39,7 @@ NOTICE_INTERVAL = 2.0
 """Every node reads every view, so arrivals are announced in batches."""
 KILL_TIMEOUT = 5.0
 """A worker that is still there this long after SIGKILL is stuck, unless its node has GPUs."""
-RELEASE_TIMEOUT = 60.0
+GPU_RELEASE_TIMEOUT = 60.0
 """How long killed workers then get to free their GPU memory. The driver unpins about 10 GB of host memory a second."""
 STUCK_PATIENCE = 30.0
 """How long a job that cannot do without a node waits for its stuck worker to end."""
@@ -98,8 +98,8 @@ class _Turn:
         self.is_new = False
 
     @property
-    def nodes(self) -> Turnout:
-        return Turnout(self.rules, self.view, self.reports)
+    def nodes(self) -> NodeReports:
+        return NodeReports(self.rules, self.view, self.reports)
 
     def learn(self, event: LeaderEvent) -> None:
         match event:
@@ -298,7 +298,7 @@ class _Turn:
         """A round that began without these nodes would only be stopped again, to admit them."""
         releasing = {report.node.id for report in self.nodes.at_stage(Stage.RELEASING)}
         names = [member.node.name for member in self.view.members if member.node.id in releasing]
-        if not names or self._has_lasted("release", RELEASE_TIMEOUT + self.rules.silence):
+        if not names or self._has_lasted("release", GPU_RELEASE_TIMEOUT + self.rules.silence):
             return False
         self._notify(f"the last round's workers have yet to free their GPU memory on {list_names(names)}")
         return True

@@ -14,7 +14,7 @@ import copy
 
 from . import node_io as io
 from .messages import Failure, NodeStatus, Outage, Phase, Stage, View
-from .node_state import NodeRules, NodeState, Progress, Workers, Writing
+from .node_state import ActionStatus, NodeRules, NodeState, WorkersPhase, Writing
 from .seat import Seat
 from .timers import Now, Timers
 
@@ -22,11 +22,11 @@ RESTART_GRACE = 0.25
 """Between SIGTERM and SIGKILL for a worker with no handler of its own. Every other node is waiting."""
 PREPARE_INTERVAL = 15.0
 """How often a node that could not start tries again."""
-LOOK_INTERVAL = 5.0
-"""How often a node that hears nothing looks whether the job has ended without it."""
+SINK_INTERVAL = 5.0
+"""How often a node that hears nothing asks the sink whether the job has ended without it."""
 KNOCK_INTERVAL = 5.0
 """How often a node that counts as gone says that it is not."""
-LOOK_TIMEOUT = 60.0
+SINK_TIMEOUT = 60.0
 """How long a node that gives up waits for the sink's answers."""
 STORE_PAUSES = (1.0, 2.0, 4.0, 8.0)
 """Between the attempts at storing the result."""
@@ -65,7 +65,7 @@ class _Turn:
             case Outage():
                 state.outage = event
             case io.Prepared(failure):
-                state.preparing = Progress.DUE if failure else Progress.DONE
+                state.preparing = ActionStatus.DUE if failure else ActionStatus.DONE
                 if failure and state.writing is Writing.NOT_BEGUN:
                     self._post(NodeStatus(Stage.UNFIT, failure=failure))
             case io.Offered(offer):
@@ -73,20 +73,20 @@ class _Turn:
                 if state.writing is Writing.NOT_BEGUN:
                     self._post(NodeStatus(Stage.READY, offer, state.failure, state.stacks))
                 state.failure, state.stacks = None, ()
-            case io.WorkersEnded(failure) if state.workers is Workers.RUNNING:
+            case io.WorkersEnded(failure) if state.workers is WorkersPhase.RUNNING:
                 self._post(NodeStatus(Stage.FAILED if failure else Stage.DONE, state.status.offer, failure))
-            case io.NewRoundWanted() if state.workers is Workers.RUNNING and state.status.stage is Stage.RUNNING:
+            case io.NewRoundWanted() if state.workers is WorkersPhase.RUNNING and state.status.stage is Stage.RUNNING:
                 self._post(NodeStatus(Stage.HALTED, state.status.offer))
             case io.WorkersStopped(failure, stacks, halted, stuck, releasing):
-                state.workers = Workers.STUCK if stuck else Workers.HALTED if halted else Workers.NONE
+                state.workers = WorkersPhase.STUCK if stuck else WorkersPhase.HALTED if halted else WorkersPhase.NONE
                 if releasing:
-                    state.workers = Workers.RELEASING
+                    state.workers = WorkersPhase.RELEASING
                 if state.seat and state.seat.round_id:
                     state.failure, state.stacks = failure, stacks or state.stacks
             case io.HandedOver():
-                state.handing_over = Progress.DONE
+                state.handing_over = ActionStatus.DONE
             case io.Flushed(failure):
-                state.flushing, state.flush_failure = Progress.DONE, failure
+                state.flushing, state.flush_failure = ActionStatus.DONE, failure
             case io.Converted():
                 state.writing = Writing.ASKING
                 self._post(NodeStatus(Stage.STORING, state.status.offer))
@@ -96,12 +96,12 @@ class _Turn:
             case io.StoreFailed(why):
                 state.writing, state.store_trouble = Writing.PAUSED, why
                 state.store_failures += 1
-            case io.Looked(is_stored):
-                state.looking = Progress.DONE
+            case io.ResultChecked(is_stored):
+                state.result_check = ActionStatus.DONE
                 if is_stored and state.writing not in (Writing.STORING, Writing.STORED):
                     self._leave(io.Exit("over"))
-            case io.Claimed(is_first):
-                state.claiming = Progress.DUE if is_first is None else Progress.DONE
+            case io.MarkedStarted(is_first):
+                state.start_mark = ActionStatus.DUE if is_first is None else ActionStatus.DONE
                 if state.giving_up and is_first and not state.counters.round:
                     self._convert(Failure("timeout", state.giving_up, self.now.wall, recoverable=True))
             case io.Evicted():
@@ -135,45 +135,45 @@ class _Turn:
 
     def _work(self) -> None:
         state, view = self.state, self.state.view
-        self._look_out()
-        if self.rules.defect or state.workers is Workers.STUCK:
+        self._consult_sink()
+        if self.rules.defect or state.workers is WorkersPhase.STUCK:
             if state.status.stage is not Stage.BROKEN:
                 defect = self.rules.defect or Failure("exit", _STUCK, self.now.wall, recoverable=True)
                 self._post(NodeStatus(Stage.BROKEN, None, state.failure, state.stacks, defect))
-        elif state.preparing is not Progress.DONE:
-            is_due = state.preparing is Progress.DUE and self.timers.is_due("unfit", PREPARE_INTERVAL)
-            if state.preparing is Progress.NOT_BEGUN or is_due:
-                state.preparing = Progress.UNDER_WAY
+        elif state.preparing is not ActionStatus.DONE:
+            is_due = state.preparing is ActionStatus.DUE and self.timers.is_due("unfit", PREPARE_INTERVAL)
+            if state.preparing is ActionStatus.NOT_BEGUN or is_due:
+                state.preparing = ActionStatus.UNDER_WAY
                 self.actions.append(io.Prepare())
-        elif state.workers is Workers.RELEASING:
+        elif state.workers is WorkersPhase.RELEASING:
             if state.seat and state.seat.is_spent(view) and state.status.stage is not Stage.RELEASING:
                 self._post(NodeStatus(Stage.RELEASING, None, state.failure, state.stacks))
-        elif state.is_offering or state.workers is Workers.STOPPING or state.flushing is Progress.UNDER_WAY:
+        elif state.is_offering or state.workers is WorkersPhase.STOPPING or state.flushing is ActionStatus.UNDER_WAY:
             return
         elif state.seat is None or state.seat.is_spent(view):
-            if state.workers is Workers.NONE:
+            if state.workers is WorkersPhase.NONE:
                 state.is_offering = True
                 self.actions.append(io.MakeOffer())
             elif not view.is_halting:
                 # Pods are often evicted together, so this one's signal may be on its way.
                 self._stop_workers(io.StopWorkers(self.rules.grace if view.is_eviction else RESTART_GRACE))
-            elif state.workers is Workers.RUNNING:
+            elif state.workers is WorkersPhase.RUNNING:
                 self._stop_workers(io.HaltWorkers())
             elif state.status.stage is not Stage.HALTED:
                 self._post(NodeStatus(Stage.HALTED, state.status.offer))
         elif state.seat.is_invited(view):
-            state.seat, state.workers = Seat(state.seat.offer, view.round_id), Workers.RUNNING
+            state.seat, state.workers = Seat(state.seat.offer, view.round_id), WorkersPhase.RUNNING
             # The job may have been about to end, and have lost its writer.
-            state.flushing, state.flush_failure = Progress.NOT_BEGUN, None
+            state.flushing, state.flush_failure = ActionStatus.NOT_BEGUN, None
             self.actions.append(io.StartWorkers(view, state.seat.offer))
             self._post(NodeStatus(Stage.RUNNING, state.seat.offer))
-            self._look_out()
+            self._consult_sink()
 
     def _end(self) -> None:
         state, view = self.state, self.state.view
-        self._look_out()
-        if (view.cause or self.rules.keeps_last_step) and state.flushing is Progress.NOT_BEGUN:
-            state.flushing = Progress.DUE
+        self._consult_sink()
+        if (view.cause or self.rules.keeps_last_step) and state.flushing is ActionStatus.NOT_BEGUN:
+            state.flushing = ActionStatus.DUE
         if not self._has_wound_down(RESTART_GRACE):
             return
         if view.phase is Phase.CLOSED:
@@ -215,25 +215,31 @@ class _Turn:
             return self.timers.is_due("pause", STORE_PAUSES[state.store_failures - 1])
         return state.writing is Writing.ASKING and (bool(state.giving_up) or state.view.phase is Phase.STORING)
 
-    def _look_out(self) -> None:
+    def _consult_sink(self) -> None:
         """Covers what the rendezvous cannot tell: after the end it is gone, and before the start it may never be."""
         state = self.state
         is_adrift = self._outage() is not None or state.view.phase is Phase.GATHERING
-        is_due = is_adrift and state.looking is Progress.DONE and self.timers.is_due("look", LOOK_INTERVAL)
-        if state.looking is Progress.NOT_BEGUN or is_due or (state.was_away and state.looking is Progress.DONE):
-            state.looking, state.was_away = Progress.UNDER_WAY, False
-            self.actions.append(io.Look())
-        is_due = state.claiming is Progress.DUE and self.timers.is_due("claim", LOOK_INTERVAL)
-        if (state.claiming is Progress.NOT_BEGUN and state.has_rank_zero) or is_due:
-            state.claiming = Progress.UNDER_WAY
-            self.actions.append(io.Claim())
+        is_due = (
+            is_adrift and state.result_check is ActionStatus.DONE and self.timers.is_due("result check", SINK_INTERVAL)
+        )
+        if (
+            state.result_check is ActionStatus.NOT_BEGUN
+            or is_due
+            or (state.was_away and state.result_check is ActionStatus.DONE)
+        ):
+            state.result_check, state.was_away = ActionStatus.UNDER_WAY, False
+            self.actions.append(io.CheckForResult())
+        is_due = state.start_mark is ActionStatus.DUE and self.timers.is_due("start mark", SINK_INTERVAL)
+        if (state.start_mark is ActionStatus.NOT_BEGUN and state.has_rank_zero) or is_due:
+            state.start_mark = ActionStatus.UNDER_WAY
+            self.actions.append(io.MarkStarted())
 
     def _mind_outage(self) -> None:
         state = self.state
         trains_on = self.rules.outage_spares_workers and self._is_working()
         why = None if state.giving_up or state.view.phase is Phase.CLOSED else self._hopeless_outage()
         if why and not trains_on:
-            state.giving_up, state.looking = why, Progress.NOT_BEGUN
+            state.giving_up, state.result_check = why, ActionStatus.NOT_BEGUN
 
     def _outage(self) -> Outage | None:
         is_dropped = self.rules.node_id in self.state.view.dropped
@@ -251,15 +257,15 @@ class _Turn:
     def _give_up(self) -> None:
         """Cut off from a job that has run, this node may be the only one in trouble. Otherwise one node says why."""
         state = self.state
-        is_late = self.timers.has_lasted("giving up", LOOK_TIMEOUT)
-        if state.looking is Progress.NOT_BEGUN:
-            state.looking = Progress.UNDER_WAY
-            self.actions.append(io.Look())
-        elif Progress.UNDER_WAY in (state.looking, state.claiming) and not is_late:
+        is_late = self.timers.has_lasted("giving up", SINK_TIMEOUT)
+        if state.result_check is ActionStatus.NOT_BEGUN:
+            state.result_check = ActionStatus.UNDER_WAY
+            self.actions.append(io.CheckForResult())
+        elif ActionStatus.UNDER_WAY in (state.result_check, state.start_mark) and not is_late:
             return
-        elif state.claiming is Progress.NOT_BEGUN and not state.counters.round and not is_late:
-            state.claiming = Progress.UNDER_WAY
-            self.actions.append(io.Claim())
+        elif state.start_mark is ActionStatus.NOT_BEGUN and not state.counters.round and not is_late:
+            state.start_mark = ActionStatus.UNDER_WAY
+            self.actions.append(io.MarkStarted())
         else:
             self._leave(io.Exit("left", why=state.giving_up), flush=True)
 
@@ -272,10 +278,10 @@ class _Turn:
     def _has_handed_over(self) -> bool:
         """The job's round goes on meanwhile. It gets as long as the workers get afterwards."""
         state = self.state
-        if state.handing_over is Progress.NOT_BEGUN:
-            state.handing_over = Progress.UNDER_WAY
+        if state.handing_over is ActionStatus.NOT_BEGUN:
+            state.handing_over = ActionStatus.UNDER_WAY
             self.actions.append(io.HandOver())
-        return state.handing_over is Progress.DONE or self.timers.has_lasted("handing over", self.rules.grace)
+        return state.handing_over is ActionStatus.DONE or self.timers.has_lasted("handing over", self.rules.grace)
 
     def _leave(self, ending: io.Exit, flush: bool = False) -> None:
         """The others hear first, so that they need not wait out this node's grace period."""
@@ -283,29 +289,29 @@ class _Turn:
         if state.exit is None:
             state.exit = ending
             self.actions.append(io.Leave(is_evicted=ending.kind == "evicted"))
-            if flush and state.flushing is not Progress.UNDER_WAY:
-                state.flushing = Progress.DUE
+            if flush and state.flushing is not ActionStatus.UNDER_WAY:
+                state.flushing = ActionStatus.DUE
 
     def _abandon(self, ending: io.Exit) -> None:
         """Waits for nothing more. Whatever is left is killed as the agent closes."""
         if self.state.exit is None or ending.kind == "interrupted":
             self._leave(ending)
             self.state.exit = ending
-        self.state.workers, self.state.flushing = Workers.NONE, Progress.DONE
+        self.state.workers, self.state.flushing = WorkersPhase.NONE, ActionStatus.DONE
 
     def _has_wound_down(self, grace: float) -> bool:
         """Stops the workers, and then makes any flush that is owed."""
         state = self.state
-        if state.workers in (Workers.RUNNING, Workers.HALTED):
+        if state.workers in (WorkersPhase.RUNNING, WorkersPhase.HALTED):
             self._stop_workers(io.StopWorkers(grace))
-        is_down = state.workers in (Workers.NONE, Workers.RELEASING, Workers.STUCK)
-        if is_down and state.flushing is Progress.DUE:
-            state.flushing = Progress.UNDER_WAY
+        is_down = state.workers in (WorkersPhase.NONE, WorkersPhase.RELEASING, WorkersPhase.STUCK)
+        if is_down and state.flushing is ActionStatus.DUE:
+            state.flushing = ActionStatus.UNDER_WAY
             self.actions.append(io.Flush())
-        return is_down and state.flushing is not Progress.UNDER_WAY
+        return is_down and state.flushing is not ActionStatus.UNDER_WAY
 
     def _stop_workers(self, action: io.StopWorkers | io.HaltWorkers) -> None:
-        self.state.workers = Workers.STOPPING
+        self.state.workers = WorkersPhase.STOPPING
         self.actions.append(action)
 
     def _post(self, status: NodeStatus) -> None:
@@ -320,7 +326,7 @@ class _Turn:
             self._post(self.state.status)
 
     def _is_working(self) -> bool:
-        return self.state.workers is Workers.RUNNING and self.state.status.stage is not Stage.DONE
+        return self.state.workers is WorkersPhase.RUNNING and self.state.status.stage is not Stage.DONE
 
     def _remind(self) -> None:
         why = self._waiting_for()
@@ -336,12 +342,12 @@ class _Turn:
             return "this node is storing the job's result"
         if outage := self._outage():
             return outage.why
-        if state.preparing is Progress.UNDER_WAY and not view.phase.is_ending:
+        if state.preparing is ActionStatus.UNDER_WAY and not view.phase.is_ending:
             return _PREPARING
-        if state.workers is Workers.RELEASING and not view.phase.is_ending:
+        if state.workers is WorkersPhase.RELEASING and not view.phase.is_ending:
             return "this node's last workers have yet to free their GPU memory"
         if view.phase is Phase.RUNNING and not self._is_working():
-            is_spare = state.workers is not Workers.RUNNING
+            is_spare = state.workers is not WorkersPhase.RUNNING
             return "standing by for a place in the job" if is_spare else "other nodes are still working"
         if view.phase is Phase.GATHERING and not view.notice and state.status.stage is Stage.READY:
             return _GATHERING

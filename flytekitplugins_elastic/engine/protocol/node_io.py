@@ -99,19 +99,19 @@ class StoreFailed(Message, frozen=True):
     why: str
 
 
-class Look(Message, frozen=True):
+class CheckForResult(Message, frozen=True):
     """Ask the sink whether the job's result is stored."""
 
 
-class Looked(Message, frozen=True):
+class ResultChecked(Message, frozen=True):
     is_stored: bool
 
 
-class Claim(Message, frozen=True):
+class MarkStarted(Message, frozen=True):
     """Mark the job as started, in the sink."""
 
 
-class Claimed(Message, frozen=True):
+class MarkedStarted(Message, frozen=True):
     is_first: bool | None
     """None if the sink could not be reached."""
 
@@ -153,10 +153,14 @@ class Crashed(Message, frozen=True):
     """A thread or a task of the agent has died."""
 
 
-_Answer = Prepared | Offered | WorkersStopped | Flushed | Converted | Stored | StoreFailed | Looked | Claimed
+_Answer = (
+    Prepared | Offered | WorkersStopped | Flushed | Converted | Stored | StoreFailed | ResultChecked | MarkedStarted
+)
 _News = View | Outage | WorkersEnded | NewRoundWanted | Tick | Evicted | Interrupted | Crashed
 NodeEvent = _News | HandedOver | _Answer
 
-SlowAction = Prepare | MakeOffer | StopWorkers | HaltWorkers | HandOver | Flush | Convert | Store | Look | Claim
+SlowAction = (
+    Prepare | MakeOffer | StopWorkers | HaltWorkers | HandOver | Flush | Convert | Store | CheckForResult | MarkStarted
+)
 """Each is answered by one event."""
 NodeAction = SlowAction | StartWorkers | Post | SayWaiting | Leave | Exit

@@ -24,7 +24,7 @@ class NodeRules(Message, frozen=True):
     """Checkpoints outlive the job, so the last one is stored after a success and after Ctrl-C too."""
 
 
-class Progress(Enum):
+class ActionStatus(Enum):
     NOT_BEGUN = auto()
     DUE = auto()
     """It has failed and is to be tried again, or it waits for its turn."""
@@ -32,7 +32,7 @@ class Progress(Enum):
     DONE = auto()
 
 
-class Workers(Enum):
+class WorkersPhase(Enum):
     NONE = auto()
     RUNNING = auto()
     HALTED = auto()
@@ -59,15 +59,15 @@ class NodeState(Struct):
     counters: JobCounters = JobCounters()
     status: NodeStatus = NodeStatus(Stage.PREPARING)
 
-    preparing: Progress = Progress.NOT_BEGUN
+    preparing: ActionStatus = ActionStatus.NOT_BEGUN
     seat: Seat | None = None
     is_offering: bool = False
-    workers: Workers = Workers.NONE
+    workers: WorkersPhase = WorkersPhase.NONE
     failure: Failure | None = None
     stacks: tuple[Stack, ...] = ()
     """With `failure`, how the last round's workers fared. The next offer carries both."""
 
-    flushing: Progress = Progress.NOT_BEGUN
+    flushing: ActionStatus = ActionStatus.NOT_BEGUN
     flush_failure: Failure | None = None
     writing: Writing = Writing.NOT_BEGUN
     verdict: Failure | None = None
@@ -75,14 +75,14 @@ class NodeState(Struct):
     store_failures: int = 0
     store_trouble: str = ""
 
-    looking: Progress = Progress.NOT_BEGUN
+    result_check: ActionStatus = ActionStatus.NOT_BEGUN
     was_away: bool = False
     """The job may have ended during an outage, and the rendezvous have forgotten it since."""
-    claiming: Progress = Progress.NOT_BEGUN
+    start_mark: ActionStatus = ActionStatus.NOT_BEGUN
     giving_up: str = ""
     """Why this node no longer waits for the job."""
     is_evicted: bool = False
-    handing_over: Progress = Progress.NOT_BEGUN
+    handing_over: ActionStatus = ActionStatus.NOT_BEGUN
     exit: io.Exit | None = None
     """Set once the node has left the job. It exits when its workers are gone."""
 

@@ -14,13 +14,13 @@ from typing import NamedTuple
 from .events import Straggler
 
 UNSEEN = -1
-"""In place of a rank's looks, once it is clear that they cannot tell when it waits."""
+"""In place of a rank's polls, once it is clear that they cannot tell when it waits."""
 
 
 class Counts(NamedTuple):
     """Of one rank, since its round began."""
 
-    looks: int = 0
+    polls: int = 0
     waits: int = 0
     collectives: int = 0
 
@@ -36,8 +36,8 @@ class _Test(NamedTuple):
 # A busy machine favours some ranks for a while, so a small difference has to last for longer.
 _TESTS = (_Test(span=2, ratio=3, margin=0.4), _Test(span=40, ratio=1.25, margin=0.15))
 _SPANS = 3
-MIN_LOOKS = 10
-REMINDER_INTERVAL = 300.0
+MIN_POLLS = 10
+NAMING_INTERVAL = 300.0
 
 
 class StragglerFinder:
@@ -65,7 +65,7 @@ class StragglerFinder:
         return sorted(found.values(), key=lambda each: -each.share)
 
     def _is_due(self, rank: int, now: float) -> bool:
-        return rank not in self._named_at or now - self._named_at[rank] >= REMINDER_INTERVAL
+        return rank not in self._named_at or now - self._named_at[rank] >= NAMING_INTERVAL
 
 
 def _suspects(test: _Test, before: Mapping[int, Counts], after: Mapping[int, Counts]) -> dict[int, float]:
@@ -73,8 +73,8 @@ def _suspects(test: _Test, before: Mapping[int, Counts], after: Mapping[int, Cou
     busy, moving = {}, set()
     for rank, new in after.items():
         old = before.get(rank, Counts())
-        if (looks := new.looks - old.looks) >= MIN_LOOKS:
-            busy[rank] = 1 - (new.waits - old.waits) / looks
+        if (polls := new.polls - old.polls) >= MIN_POLLS:
+            busy[rank] = 1 - (new.waits - old.waits) / polls
             moving |= {rank} if new.collectives != old.collectives else set()
     if len(busy) < 2:
         return {}

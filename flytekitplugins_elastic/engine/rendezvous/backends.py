@@ -5,11 +5,11 @@ from __future__ import annotations
 from ..spec import JoinSpec
 from .c10d_endpoint import EndpointMembership
 from .c10d_ledger import LedgerMembership
-from .membership import Listener, Membership, SoloMembership
+from .membership import Membership, SoloMembership, ViewCallback
 from .torch_adapter import TorchAdapter
 
 
-def open_membership(spec: JoinSpec, listener: Listener) -> Membership:
+def open_membership(spec: JoinSpec, listener: ViewCallback) -> Membership:
     if spec.create_handler:
         return TorchAdapter(spec, listener)
     if not spec.endpoint:

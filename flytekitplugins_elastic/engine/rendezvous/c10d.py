@@ -30,17 +30,17 @@ from ..protocol.messages import Node, NodeStatus, Outage, Stage, View
 from ..secret import SecretFile
 from ..spec import JoinSpec
 from . import native_log
-from .c10d_store import Link, StoreHost, connect, resolve
+from .c10d_store import StoreConnection, StoreHost, connect, resolve
 from .heartbeats import SECOND_OPINION_TIMEOUT, HeartbeatServer, await_loss
 from .leadership import Leadership, Mandate
-from .membership import Listener, Membership
+from .membership import Membership, ViewCallback
 
 DEFAULT_PORT = 29400
 CONNECTION_ERRORS = (OSError, RuntimeError, msgspec.DecodeError)
 
 
 class C10dMembership(Membership):
-    def __init__(self, spec: JoinSpec, listener: Listener, node_id: str | None = None) -> None:
+    def __init__(self, spec: JoinSpec, listener: ViewCallback, node_id: str | None = None) -> None:
         super().__init__(spec, listener, node_id)
         self._endpoint = Endpoint.parse_all(spec.endpoint, DEFAULT_PORT, "PET_RDZV_ENDPOINT")[0]
         if self._endpoint.host == "localhost":
@@ -50,7 +50,7 @@ class C10dMembership(Membership):
         self.node = replace(self.node, heartbeat_port=self._heartbeats.port)
         self._hosting: StoreHost | None = None
         self._standby: socket.socket | None = None
-        self._link = Link(self._on_view)
+        self._link = StoreConnection(self._on_view)
         self._host: Node | None = None
         """The last one that this node was connected to."""
         native_log.hide_warnings(self)
@@ -140,7 +140,7 @@ class C10dMembership(Membership):
     async def _use(self, store: Endpoint, on_contact: Callable[[Contact], None] = lambda _: None) -> Outage:
         """Stays connected for as long as it can, and gives the reason for the end."""
         self._link.end()
-        link = self._link = Link(self._on_view)
+        link = self._link = StoreConnection(self._on_view)
         talking = start_task("c10d link", self._talk(link, store, on_contact))
         try:
             if not await is_set_within(link.opened, self.timeouts.read):
@@ -157,7 +157,7 @@ class C10dMembership(Membership):
             return self._locked_out(store)
         return Outage(f"cannot reach the store at {store}: {link.trouble}")
 
-    async def _talk(self, link: Link, store: Endpoint, on_contact: Callable[[Contact], None]) -> None:
+    async def _talk(self, link: StoreConnection, store: Endpoint, on_contact: Callable[[Contact], None]) -> None:
         try:
             address = await in_thread("c10d-connect", resolve, store, self.timeouts.heartbeat)
             self.node = replace(self.node, host=self._own_address(address, store.host))

@@ -23,11 +23,11 @@ from .c10d import C10dMembership
 from .clock import Alarm, now
 from .leadership import Mandate
 from .ledger import Ledger
-from .membership import Listener
+from .membership import ViewCallback
 
 
 class LedgerMembership(C10dMembership):
-    def __init__(self, spec: JoinSpec, listener: Listener, location: BlobLocation) -> None:
+    def __init__(self, spec: JoinSpec, listener: ViewCallback, location: BlobLocation) -> None:
         super().__init__(spec, listener)
         self._ledger, self._state = Ledger(location), election.ElectionState()
         self._events: asyncio.Queue[election.ElectionEvent] = asyncio.Queue()

@@ -127,7 +127,7 @@ class StoreHost:
         self._server.queue_push(queue, self._cipher.seal(queue, data))
 
 
-class Link:
+class StoreConnection:
     """One connection to the store."""
 
     def __init__(self, on_view: Callable[[View], None]) -> None:

@@ -38,7 +38,7 @@ from ..spec import JoinSpec
 from .etcd_client import Change, Connection, EtcdError
 from .heartbeats import HeartbeatServer, await_loss
 from .leadership import Leadership, Mandate
-from .membership import Listener, Membership
+from .membership import Membership, ViewCallback
 
 DEFAULT_PORT = 2379
 VIEW_LEASE_FACTOR = 3
@@ -57,7 +57,7 @@ class _Term:
 class EtcdMembership(Membership):
     outage_spares_workers = True
 
-    def __init__(self, spec: JoinSpec, listener: Listener) -> None:
+    def __init__(self, spec: JoinSpec, listener: ViewCallback) -> None:
         super().__init__(spec, listener)
         self._endpoints = Endpoint.parse_all(spec.endpoint, DEFAULT_PORT)
         random.Random().shuffle(self._endpoints)  # Spreads the nodes over etcd's members.

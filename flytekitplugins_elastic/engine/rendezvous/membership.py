@@ -24,7 +24,7 @@ from ..spec import JoinSpec
 from .leadership import Leadership, Mandate
 from .prober import Prober
 
-Listener = Callable[[View | Outage], None]
+ViewCallback = Callable[[View | Outage], None]
 
 
 class Membership(ABC):
@@ -35,7 +35,7 @@ class Membership(ABC):
     outage_spares_workers = False
     """Whether the store is apart from the job, so that workers can train on without it."""
 
-    def __init__(self, spec: JoinSpec, listener: Listener, node_id: str | None = None) -> None:
+    def __init__(self, spec: JoinSpec, listener: ViewCallback, node_id: str | None = None) -> None:
         self.spec, self.timeouts = spec, spec.timeouts
         self.node = Node(node_id or uuid.uuid4().hex[:12], spec.name, spec.number, LOOPBACK, device=spec.device)
         self.secret = spec.secret if isinstance(spec.secret, str) else None
@@ -148,7 +148,7 @@ class Membership(ABC):
 class SoloMembership(Membership):
     """A job of one node needs the rules but no store."""
 
-    def __init__(self, spec: JoinSpec, listener: Listener) -> None:
+    def __init__(self, spec: JoinSpec, listener: ViewCallback) -> None:
         super().__init__(spec, listener)
         self._leadership = Leadership(spec, self.node.id, self._perform, Mandate())
         self._send()

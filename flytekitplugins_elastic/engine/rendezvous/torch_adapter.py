@@ -25,7 +25,7 @@ from ...system.threads import in_thread, start_task, within
 from ..protocol.messages import NodeStatus, Outage, Phase, Probe, Stage, View
 from ..spec import JoinSpec
 from .c10d_endpoint import EndpointMembership
-from .membership import Listener, Membership
+from .membership import Membership, ViewCallback
 
 POLL_INTERVAL = 0.1
 GROUP_TIMEOUT = 30.0
@@ -35,7 +35,7 @@ _NO_WORKER_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 class TorchAdapter(Membership):
-    def __init__(self, spec: JoinSpec, listener: Listener) -> None:
+    def __init__(self, spec: JoinSpec, listener: ViewCallback) -> None:
         super().__init__(spec, listener)
         self.bind_host = bind_host_for(spec.local_addr) if spec.local_addr else EVERY_ADDRESS
         self._handler: RendezvousHandler | None = None

@@ -38,20 +38,20 @@ def newest_collectives() -> tuple[Collective, ...]:
     return tuple(sorted(newest.values(), key=lambda each: not each.waits_in)[:MAX_GROUPS])
 
 
-def look(cells: Any) -> int:
+def poll(cells: Any) -> int:
     """Counts whether this worker waits in a collective, and gives the number of those that have finished."""
     on_host, on_gpu = _positions(_HOST_RECORDER), _positions(_NCCL_RECORDER)
     finished = sum(max(0, completed) for _, _, completed in on_host + on_gpu)
     # A rank that has enqueued a collective may only be ahead of its GPU, so it waits from when the GPU starts that.
     # torch notes the start only with TORCH_NCCL_ENABLE_TIMING, and send and recv mix up a group's numbers.
     if any(started < 0 <= completed or started > enqueued for enqueued, started, completed in on_gpu):
-        cells[Cell.LOOKS] = UNSEEN
+        cells[Cell.POLLS] = UNSEEN
     counts = [(enqueued, completed) for enqueued, _, completed in on_host]
     counts += [(started, completed) for _, started, completed in on_gpu]
-    if counts and cells[Cell.LOOKS] != UNSEEN:
+    if counts and cells[Cell.POLLS] != UNSEEN:
         cells[Cell.COLLECTIVES] = sum(entered for entered, _ in counts)
         cells[Cell.WAITS] += any(entered > completed for entered, completed in counts)
-        cells[Cell.LOOKS] += 1
+        cells[Cell.POLLS] += 1
     return finished
 
 

@@ -23,7 +23,7 @@ from ..cipher import Cipher, ForeignMessageError
 from ..protocol.texts import list_names
 from ..secret import STORE_KEY
 from .leftovers import Leftovers, round_at
-from .node_record import NodeRecord, Round
+from .node_record import NodeRecord, RecordedRound
 
 _CHUNK = 4 << 20
 """The store refuses values over 8 MiB."""
@@ -71,12 +71,14 @@ def merge_directories(directories: Sequence[str], store: SealedStore, record: No
     rounds = record.rounds()
     changed = _forget_earlier_rounds(record.taken)
     if node:
-        (link := _Link(store, node, 0)).send_json(rounds)
+        (link := _StorePipe(store, node, 0)).send_json(rounds)
         for directory in directories:
             _offer(Path(directory), link, rounds)
         return changed
-    links = [_Link(store, 0, other) for other in range(1, nodes)]
-    known = {each.serial: each for each in (*(Round(*row) for link in links for row in link.receive_json()), *rounds)}
+    links = [_StorePipe(store, 0, other) for other in range(1, nodes)]
+    known = {
+        each.serial: each for each in (*(RecordedRound(*row) for link in links for row in link.receive_json()), *rounds)
+    }
     for directory in map(Path, directories):
         listings = [_list(directory, rounds), *(_receive_listing(directory, link) for link in links)]
         Leftovers([{name: file.serial for name, file in each.items()} for each in listings], known).check(
@@ -90,7 +92,7 @@ def merge_directories(directories: Sequence[str], store: SealedStore, record: No
     return changed
 
 
-def _list(directory: Path, rounds: Sequence[Round]) -> dict[str, _File]:
+def _list(directory: Path, rounds: Sequence[RecordedRound]) -> dict[str, _File]:
     skew = 0
     with contextlib.suppress(OSError):
         if len(rounds) > 1:  # A shared volume stamps files by its own clock.
@@ -104,7 +106,7 @@ def _list(directory: Path, rounds: Sequence[Round]) -> dict[str, _File]:
     }
 
 
-def _offer(directory: Path, link: _Link, rounds: Sequence[Round]) -> None:
+def _offer(directory: Path, link: _StorePipe, rounds: Sequence[RecordedRound]) -> None:
     link.send_json(offered := _list(directory, rounds))
     wanted, to_compare = link.receive_json()
     if others := {*wanted, *to_compare} - offered.keys():
@@ -114,7 +116,7 @@ def _offer(directory: Path, link: _Link, rounds: Sequence[Round]) -> None:
         link.send(_chunks(directory / name))
 
 
-def _receive_listing(directory: Path, link: _Link) -> dict[str, _File]:
+def _receive_listing(directory: Path, link: _StorePipe) -> dict[str, _File]:
     listing = {name: _File(*file) for name, file in link.receive_json().items()}
     for name in listing:
         if not Path(os.path.normpath(directory / name)).is_relative_to(directory):
@@ -123,7 +125,7 @@ def _receive_listing(directory: Path, link: _Link) -> dict[str, _File]:
 
 
 def _gather(
-    directory: Path, listings: Sequence[Mapping[str, _File]], links: Sequence[_Link], record: Path
+    directory: Path, listings: Sequence[Mapping[str, _File]], links: Sequence[_StorePipe], record: Path
 ) -> list[str]:
     """Of the files under one name, the latest round's is kept, and within a round the lowest rank's."""
     best: dict[str, _File] = {}
@@ -157,7 +159,7 @@ def _gather(
     return taken
 
 
-def _take(directory: Path, name: str, link: _Link, record: Path) -> str:
+def _take(directory: Path, name: str, link: _StorePipe, record: Path) -> str:
     (path := directory / name).parent.mkdir(parents=True, exist_ok=True)
     with open(directory / _DRAFT, "wb") as draft:
         draft.writelines(link.receive())
@@ -196,7 +198,7 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-class _Link:
+class _StorePipe:
     """Messages between two nodes, by way of the store, which holds two chunks of each direction at most."""
 
     def __init__(self, store: SealedStore, own: int, other: int) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..protocol.texts import list_names
 from .failures import SetupError
-from .node_record import Round
+from .node_record import RecordedRound
 
 BEFORE_THE_JOB = -1
 
@@ -24,12 +24,12 @@ _HISTORY = re.compile(
 """Logs and numbered checkpoints describe the round that wrote them, and no reader takes them for the result."""
 
 
-def round_at(time_ns: int, rounds: Sequence[Round]) -> int:
+def round_at(time_ns: int, rounds: Sequence[RecordedRound]) -> int:
     return next((each.serial for each in reversed(rounds) if each.began_ns <= time_ns), BEFORE_THE_JOB)
 
 
 class Leftovers:
-    def __init__(self, listings: Sequence[Mapping[str, int]], rounds: Mapping[int, Round]) -> None:
+    def __init__(self, listings: Sequence[Mapping[str, int]], rounds: Mapping[int, RecordedRound]) -> None:
         """Each node's listing gives the serial of the round in which each of its files was last written."""
         self._last = rounds[max(rounds)]
         self._holders: dict[str, list[int]] = defaultdict(list)

@@ -14,7 +14,7 @@ ROUND = "FLYTE_ELASTIC_ROUND"
 """The variable that describes the round to its workers."""
 
 
-class Round(NamedTuple):
+class RecordedRound(NamedTuple):
     serial: int
     began_ns: int
     """By this node's clock."""
@@ -46,6 +46,8 @@ class NodeRecord:
         with self._rounds.open("a") as file:
             file.write(f"{self._line}\n")
 
-    def rounds(self) -> list[Round]:
+    def rounds(self) -> list[RecordedRound]:
         rows = map(json.loads, set(self._rounds.read_text().splitlines()))
-        return sorted(Round(serial, at, size, not {*nodes} <= {*self._nodes}) for serial, at, size, nodes, _ in rows)
+        return sorted(
+            RecordedRound(serial, at, size, not {*nodes} <= {*self._nodes}) for serial, at, size, nodes, _ in rows
+        )

@@ -14,7 +14,7 @@ from .imports import hook
 def apply() -> None:
     """It does not import torch, since the program may have variables to set first."""
 
-    def after_torch(module: str, names: Sequence[str], importer: str) -> hook.Ending | None:
+    def after_torch(module: str, names: Sequence[str], importer: str) -> hook.AfterImport | None:
         if "torch" in sys.modules or module.partition(".")[0] != "torch":
             return None
         return lambda _: _apply(agents_port) if "torch" in sys.modules else None

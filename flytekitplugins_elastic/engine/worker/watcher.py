@@ -13,7 +13,7 @@ from . import collectives, lightning_handler, transport
 from .imports import hook
 from .wire import WorkerEvent
 
-LOOK_INTERVAL = 0.04
+WATCH_INTERVAL = 0.04
 _PACKAGE = __name__.partition(".")[0]
 _REPORTS_PROGRESS = {"checkpoint", "heartbeat", "log_metrics", "resumable", "progress", "frameworks"}
 """The public names that lead to heartbeats, and the modules that they are in."""
@@ -39,8 +39,8 @@ class _Watcher:
     def run(self) -> None:
         cells, chance, finished = self._counter.cells, random.Random(), 0
         while True:
-            time.sleep(LOOK_INTERVAL * chance.uniform(0.5, 1.5))  # Or it could fall into step with the training.
-            before, finished = finished, collectives.look(cells)
+            time.sleep(WATCH_INTERVAL * chance.uniform(0.5, 1.5))  # Or it could fall into step with the training.
+            before, finished = finished, collectives.poll(cells)
             if finished != before:
                 self._note_progress()
             cells[Cell.HAS_IDLE_HANDLER] = lightning_handler.is_alone_under_resumable()

@@ -42,7 +42,7 @@ class Store:
             link.down.send(link.pod.do, link.receive, action.view)
 
 
-class Link:
+class StoreConnection:
     def __init__(self, job, pod, store, on_contact, on_end):
         self.pod, self._store, self._on_end, self._has_view = pod, store, on_end, False
         network, host, contact = job.network, store.pod, job.election.Contact
@@ -171,7 +171,7 @@ class C10dMembership:
         elif host.is_frozen or not host.membership.store:
             pod.after(1, self._connect)
         else:
-            self._link = Link(job, pod, host.membership.store, on_contact, on_end)
+            self._link = StoreConnection(job, pod, host.membership.store, on_contact, on_end)
             self.send()
 
     def _complain(self):

@@ -169,10 +169,10 @@ class Pod:
                 self.after(chance.choice((0.01, 0.01, 3, 20)), self.tell, io.Converted())
             case io.Store():
                 self.after(0.05, self._begin_storing)
-            case io.Look():
-                self.after(0.05, lambda: self.tell(io.Looked(self._reaches_sink() and bool(job.results))))
-            case io.Claim():
-                self.after(0.05, self._claim)
+            case io.CheckForResult():
+                self.after(0.05, lambda: self.tell(io.ResultChecked(self._reaches_sink() and bool(job.results))))
+            case io.MarkStarted():
+                self.after(0.05, self._mark_started)
             case io.Leave(is_evicted=True):
                 self._is_announcing = True
                 self.membership.send()
@@ -204,11 +204,11 @@ class Pod:
             failure = Failure("setup", "the last step is not stored", self.now().wall, recoverable=True)
         self.tell(io.Flushed(failure))
 
-    def _claim(self):
+    def _mark_started(self):
         job, is_first = self.job, None
         if self._reaches_sink():
             is_first, job.is_claimed = not job.is_claimed, True
-        self.tell(io.Claimed(is_first))
+        self.tell(io.MarkedStarted(is_first))
 
     def _begin_storing(self):
         if self._reaches_sink() and self.job.results:

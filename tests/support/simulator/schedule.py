@@ -146,7 +146,7 @@ def stick(job, pod):
 
 def free_memory_slowly(job, pod):
     """From now on, at every stop."""
-    pod.releases_for = job.chance.choice((0.2, 30, leader.RELEASE_TIMEOUT))
+    pod.releases_for = job.chance.choice((0.2, 30, leader.GPU_RELEASE_TIMEOUT))
     job.checks.trouble += pod.releases_for
     job.chance.choice((worker_raises, worker_hangs))(job, pod)
 

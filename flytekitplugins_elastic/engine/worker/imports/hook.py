@@ -10,24 +10,24 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-Ending = Callable[[bool], None]
+AfterImport = Callable[[bool], None]
 """Is told whether the import succeeded."""
-Listener = Callable[[str, Sequence[str], str], Ending | None]
+BeforeImport = Callable[[str, Sequence[str], str], AfterImport | None]
 """Takes the module, the names after `from module import`, and the module that asks."""
 
-_listeners: tuple[Listener, ...] = ()
+_listeners: tuple[BeforeImport, ...] = ()
 _is_installed = False
 _import_statement, _import_module = builtins.__import__, importlib.import_module
 
 
-def listen(listener: Listener) -> None:
+def listen(listener: BeforeImport) -> None:
     global _listeners, _is_installed
     if not _is_installed:  # Once and for good, since libraries keep and wrap what they find there.
         builtins.__import__, importlib.import_module, _is_installed = _on_statement, _on_call, True
     _listeners += (listener,)
 
 
-def stop_listening(listener: Listener | None = None) -> None:
+def stop_listening(listener: BeforeImport | None = None) -> None:
     global _listeners
     _listeners = tuple(each for each in _listeners if listener and each != listener)
 
@@ -56,7 +56,7 @@ def _on_call(name: str, package: str | None = None) -> ModuleType:
             endings.pop()(has_succeeded)
 
 
-def _begin(module: str, names: Sequence[str], importer: str) -> list[Ending]:
+def _begin(module: str, names: Sequence[str], importer: str) -> list[AfterImport]:
     if not module or type(module) is not str:  # Python's own error says what is wrong with it.
         return []
     return [ending for listener in _listeners if (ending := listener(module, names, importer))]

@@ -72,7 +72,7 @@ def _load_one(wanted: Footprint, is_trusted: bool, knows_rank: bool) -> Trouble 
     return Trouble(wanted.module, f"{hazard} at import") if (hazard := baseline.hazard()) else None
 
 
-def giving_way(wait: Callable[[float], object]) -> hook.Listener:
+def giving_way(wait: Callable[[float], object]) -> hook.BeforeImport:
     """A listener that keeps imports to a fifth of a core while the machine has none to spare.
 
     A lower priority would be simpler, but workers would inherit it and could not raise it again.

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..failures import OUR_CODE
 from .footprint import Footprint, Variables
-from .hook import Ending
+from .hook import AfterImport
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _Environ: Any = type(os.environ)
@@ -43,7 +43,7 @@ class Recorder:
         self._set_by_imports: set[str] = set()
         self._watched_environ = self._watch()
 
-    def __call__(self, module: str, names: Sequence[str], _: str) -> Ending | None:
+    def __call__(self, module: str, names: Sequence[str], _: str) -> AfterImport | None:
         if threading.get_ident() != self._thread:
             return None
         loaded = getattr(sys.modules.get(module), "__dict__", None)

@@ -22,20 +22,22 @@ _STATUS_FIELDS = ("Umask", "Uid", "Gid", "Groups", "Cpus_allowed")
 
 
 @dataclass(frozen=True)
-class Premises:
+class StartConditions:
     required: list[str]
     preload: list[str]
     env: dict[str, str]
     attributes: dict[str, str]
 
     @classmethod
-    def of(cls, method: str, libraries: Sequence[str], preload: Sequence[str], env: Mapping[str, str]) -> Premises:
+    def of(
+        cls, method: str, libraries: Sequence[str], preload: Sequence[str], env: Mapping[str, str]
+    ) -> StartConditions:
         """Those of a warm process that this thread would start now."""
         # torch goes first: its import inspects every module, and so would load those that a front end has put off.
         required = ["torch", "torch._dynamo", *libraries] if method == "warm" else []
         return cls(required, list(preload), dict(env), _process_attributes())
 
-    def agree(self, wanted: Premises, readiness: Readiness | None) -> bool:
+    def agree(self, wanted: StartConditions, readiness: Readiness | None) -> bool:
         """Whether a new warm process would be the same. Until this one is ready, any variable may matter."""
         if (self.required, self.preload, self.attributes) != (wanted.required, wanted.preload, wanted.attributes):
             return False

@@ -12,7 +12,7 @@ from .texts import list_names
 
 
 @dataclass(frozen=True)
-class Turnout:
+class NodeReports:
     rules: LeaderRules
     view: View
     reports: Mapping[str, Report]

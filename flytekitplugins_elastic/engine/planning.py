@@ -63,7 +63,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Setting:
+class JobRequest:
     """What a front end knows of the work, and of where it runs."""
 
     name: str
@@ -93,7 +93,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Placement:
+class JobPlan:
     spec: Spec
     is_local: bool = True
     """Whether this call owns the whole job, and so its store."""
@@ -105,22 +105,22 @@ class Placement:
             raise NodeSetupError(self.problem)
 
 
-def place(setting: Setting) -> Placement:
-    config, nodes = setting.config, NodeRange.parse(setting.config.nnodes)
+def plan_job(request: JobRequest) -> JobPlan:
+    config, nodes = request.config, NodeRange.parse(request.config.nnodes)
     operator = OperatorEnvironment.read(os.environ, socket.gethostname()) if nodes.max > 1 else None
     if operator:
-        job_id = setting.attempt.job_id if setting.attempt else _job_id_by_hand(operator, setting.name)
-        command = () if setting.attempt else (setting.name, os.path.basename(sys.argv[0]), *sys.argv[1:])
-        return as_one_node(setting, operator, job_id, command)
-    if nodes.max > 1 and setting.attempt:
+        job_id = request.attempt.job_id if request.attempt else _job_id_by_hand(operator, request.name)
+        command = () if request.attempt else (request.name, os.path.basename(sys.argv[0]), *sys.argv[1:])
+        return as_one_node(request, operator, job_id, command)
+    if nodes.max > 1 and request.attempt:
         raise SetupError(
             f"nnodes={config.nnodes!r}, but this pod has none of the operator's PET_* variables. Most likely Flyte's "
             "`pytorch` task plugin is not enabled, and it ran the task as one plain pod: `flyte-elastic doctor` checks."
         )
-    placement = as_whole_job(setting, _local_job_id(uuid.uuid4().hex[:8], setting.name))
-    if (join := placement.spec.join).nodes.max > 1 and join.backend != "static":
+    plan = as_whole_job(request, _local_job_id(uuid.uuid4().hex[:8], request.name))
+    if (join := plan.spec.join).nodes.max > 1 and join.backend != "static":
         logger.info("to add a node, run: %s", _join_command(join))
-    return placement
+    return plan
 
 
 def _join_command(join: JoinSpec) -> str:
@@ -147,10 +147,10 @@ def _local_job_id(rdzv_id: str, task_name: str) -> str:
 
 
 def as_one_node(
-    setting: Setting, operator: OperatorEnvironment, job_id: str, command: Sequence[str], secret: str = ""
-) -> Placement:
+    request: JobRequest, operator: OperatorEnvironment, job_id: str, command: Sequence[str], secret: str = ""
+) -> JobPlan:
     """`command` tells this job from others, if it has no name that does. `secret` overrules the environment's."""
-    config = setting.config
+    config = request.config
     backend = operator.backend or config.rdzv_backend
     nodes = operator.nodes or NodeRange.parse(config.nnodes)
     configs = {**config.rdzv_configs, **operator.rdzv_configs}
@@ -163,7 +163,7 @@ def as_one_node(
     hosts_store = number == 0 if backend == "static" or operator.pod_name else None
     if "is_host" in configs and backend in BUILT_IN_BACKENDS:
         hosts_store = parse_switch("rdzv_configs['is_host']", configs["is_host"])
-    store = replace(setting, shared_prefix=os.environ.get(SHARED_FOLDER) or setting.shared_prefix)
+    store = replace(request, shared_prefix=os.environ.get(SHARED_FOLDER) or request.shared_prefix)
     join = JoinSpec(
         job_id=job_id,
         nodes=nodes,
@@ -186,10 +186,10 @@ def as_one_node(
         (workers, device), problem = count_workers(nproc), ""
     except NodeSetupError as error:
         workers, device, problem = 1, None, str(error)
-    spec = _spec(setting, replace(join, device=device), workers, node_environment(workers, setting.variables))
-    if operator.pod_name and setting.attempt:
+    spec = _spec(request, replace(join, device=device), workers, node_environment(workers, request.variables))
+    if operator.pod_name and request.attempt:
         spec = replace(spec, life_record=f"/dev/shm/flyte-elastic-{job_id}-{operator.pod_number}")
-    return Placement(spec, is_local=False, problem=problem)
+    return JobPlan(spec, is_local=False, problem=problem)
 
 
 def _secret(folder: BlobLocation | None) -> str | SecretFile:
@@ -227,15 +227,15 @@ def _endpoint(config: Elastic, operator: OperatorEnvironment, backend: str) -> s
     return endpoint
 
 
-def as_whole_job(setting: Setting, job_id: str) -> Placement:
-    config = setting.config
+def as_whole_job(request: JobRequest, job_id: str) -> JobPlan:
+    config = request.config
     count = (nodes := NodeRange.parse(config.nnodes)).min
     if nodes.max > 1 and os.environ.get(LOCAL_NODES):
         count = parse_count(LOCAL_NODES, os.environ[LOCAL_NODES], least=1)
     nproc = parse_nproc(config.nproc_per_node)
     total, device = count_workers(nproc)
     workers = total if isinstance(nproc, int) else max(1, total // count)
-    gpus = _share_gpus(count, workers, setting.wants_gpus or nproc in ("gpu", "auto"))
+    gpus = _share_gpus(count, workers, request.wants_gpus or nproc in ("gpu", "auto"))
     if count > 1 and count * workers > MAX_LOCAL_WORKERS:
         raise SetupError(_too_many(count, workers, f"the limit is {MAX_LOCAL_WORKERS}"))
     backend = config.rdzv_backend
@@ -263,9 +263,9 @@ def as_whole_job(setting: Setting, job_id: str) -> Placement:
         secret=new_secret(),
         device=device,
     ).configured({k: v for k, v in config.rdzv_configs.items() if k not in ("is_host", "rank")}, os.environ)
-    env = node_environment(count * workers, setting.variables)
+    env = node_environment(count * workers, request.variables)
     if nodes.max == 1:
-        return Placement(_spec(setting, join, workers, env))
+        return JobPlan(_spec(request, join, workers, env))
     are_separate = bool(parse_count(SEPARATE_FOLDERS, os.environ.get(SEPARATE_FOLDERS) or 0))
     hint = f" They share a working directory, which pods do not: {SEPARATE_FOLDERS}=1 gives each its own."
     logger.warning(
@@ -277,10 +277,10 @@ def as_whole_job(setting: Setting, job_id: str) -> Placement:
     joins = [
         replace(join, name=f"node-{i}", number=i, hosts_store=i == 0, takes_rank_zero=i == 0) for i in range(count)
     ]
-    specs = [_spec(setting, each, workers, env | own) for each, own in zip(joins, gpus, strict=True)]
+    specs = [_spec(request, each, workers, env | own) for each, own in zip(joins, gpus, strict=True)]
     if are_separate:
         specs[1:] = [replace(spec, own_folder=_temporary_path("node")) for spec in specs[1:]]
-    return Placement(replace(specs[0], simulated=specs[1:], starts_etcd=backend == "etcd-v3"))
+    return JobPlan(replace(specs[0], simulated=specs[1:], starts_etcd=backend == "etcd-v3"))
 
 
 def _share_gpus(nodes: int, workers: int, needed: bool) -> list[dict[str, str]]:
@@ -299,30 +299,30 @@ def _too_many(nodes: int, workers: int, why: str) -> str:
     return f"Cannot simulate {nodes} nodes of {workers} workers here: {why}. Set {LOCAL_NODES} to a smaller count."
 
 
-def _spec(setting: Setting, join: JoinSpec, workers: int, env: dict[str, str]) -> Spec:
-    config, grace = setting.config, os.environ.get(GRACE)
-    if setting.attempt and config.increase_shared_mem:
+def _spec(request: JobRequest, join: JoinSpec, workers: int, env: dict[str, str]) -> Spec:
+    config, grace = request.config, os.environ.get(GRACE)
+    if request.attempt and config.increase_shared_mem:
         _mind_shared_memory()
     return Spec(
         join=join.with_grace(min(parse_count(GRACE, grace), LONGEST_WAIT)) if grace else join,
         nproc=workers,
         env=env,
         start_method=config.start_method,
-        libraries=setting.libraries,
+        libraries=request.libraries,
         preload=config.preload,
         hang_timeout=None if config.hang_timeout is None else float(config.hang_timeout),
-        output=_output(setting, join),
-        is_program=setting.is_program,
-        blob=None if config.checkpoint_path else setting.checkpoints,
+        output=_output(request, join),
+        is_program=request.is_program,
+        blob=None if config.checkpoint_path else request.checkpoints,
         keeps_last_step=config.checkpoint_path is not None,
         uploads=UploadPolicy.parse(os.environ),
     )
 
 
-def _output(setting: Setting, join: JoinSpec) -> Output:
+def _output(request: JobRequest, join: JoinSpec) -> Output:
     """The operator deletes a job's pods as it ends, and their logs with them, so those are always stored."""
-    config = setting.config
-    store = setting.shared(f"{join.job_id}.logs") if setting.attempt else None
+    config = request.config
+    store = request.shared(f"{join.job_id}.logs") if request.attempt else None
     if config.log_dir is not None:
         folder = os.path.join(os.path.abspath(os.path.expanduser(config.log_dir)), join.job_id.replace("/", "-"))
         return Output(config.log_ranks, folder, store)

@@ -11,7 +11,7 @@ from flytekit.core.data_persistence import FileAccessProvider
 from ..checkpoint.format.location import BlobLocation
 from ..config import Elastic
 from ..engine import Work
-from ..engine.placement import Attempt, Placement, Setting
+from ..engine.planning import Attempt, JobPlan, JobRequest
 from . import WORKER_LIBRARIES
 from .call import Call
 from .context import share_downloads
@@ -31,11 +31,11 @@ def is_on_cluster(ctx: FlyteContext) -> bool:
     return ctx.execution_state is not None and ctx.execution_state.mode is ExecutionState.Mode.TASK_EXECUTION
 
 
-def setting_of(task: TaskFacts, ctx: FlyteContext) -> Setting:
+def request_of(task: TaskFacts, ctx: FlyteContext) -> JobRequest:
     storage, params = Storage.of(ctx.file_access), ctx.user_space_params if is_on_cluster(ctx) else None
     # A local run's raw output prefix is a folder of its own, unless the user has named a remote one.
     is_shared = params or FileAccessProvider.is_remote(storage.raw_output_prefix)
-    return Setting(
+    return JobRequest(
         name=task.name,
         config=task.config,
         libraries=WORKER_LIBRARIES,
@@ -48,15 +48,15 @@ def setting_of(task: TaskFacts, ctx: FlyteContext) -> Setting:
     )
 
 
-def work_of(setting: Setting, placement: Placement, prepare: Callable[[], Call]) -> Work:
+def work_of(request: JobRequest, plan: JobPlan, prepare: Callable[[], Call]) -> Work:
     call: Call | None = None
 
     def prepare_if_fit() -> Call:
         nonlocal call
-        placement.check_fitness()
+        plan.check_fitness()
         return (call := prepare())
 
     def locate() -> BlobLocation | None:
-        return setting.lasting(call.run if call else None, placement.spec.join.job_id)
+        return request.lasting(call.run if call else None, plan.spec.join.job_id)
 
     return Work(prepare_if_fit, share_downloads, locate, lambda: call and call.directories)
