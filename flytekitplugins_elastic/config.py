@@ -293,9 +293,7 @@ def check(config: Elastic) -> None:
     check_bool("increase_shared_mem", config.increase_shared_mem)
     if config.checkpoint_path is not None:
         _check_checkpoint_path(config.checkpoint_path)
-    if not _is_collection(
-        config.may_change, lambda name: isinstance(name, str) and re.fullmatch(r"-*\w[\w.+-]*", name)
-    ):
+    if not _is_collection(config.may_change, _is_input_or_flag):
         _refuse("may_change", config.may_change, 'use a list with one name in each item, such as ["steps"]')
     if (path := config.log_dir) is not None and (not _is_path(path) or re.match(r"\w\w+:/", os.fspath(path))):
         _refuse("log_dir", path, 'use a local folder, such as "logs". On a cluster it is stored with the task')
@@ -357,6 +355,10 @@ def _whole_number(value: object) -> int | None:
 
 def _seconds(option: str, value: Any, allow_zero: bool = False) -> float:
     return parse_positive(option, value, "use a positive number of seconds", allow_zero)
+
+
+def _is_input_or_flag(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"-*\w[\w.+-]*", name))
 
 
 def _is_collection(value: object, accepts: Callable[[Any], bool]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..checkpoint.format.classes import is_stateful
 from ..progress import keep_alive
 from ..system.log import logger
 from . import generators
-from .loader_workers import State, Workers
+from .loader_workers import LoaderWorkers, WorkerGenerators
 from .patches import refuse, replaced
 
 Order = dict[str, Any]
@@ -39,9 +39,9 @@ class Epochs:
         self._persists = bool(self._count and loader.persistent_workers)
         if self._count > 1 and not getattr(loader, "in_order", True):
             refuse("a loader with in_order=False, whose order depends on timing", "leave that option out")
-        self._held = generators.Held(loader=_public_parts(loader))
+        self._held = generators.HeldGenerators(loader=_public_parts(loader))
         self._next: Order = {"number": 0, "spawn": None, "workers": []}
-        self._workers: Workers | None = None
+        self._workers: LoaderWorkers | None = None
         self._indices: _Indices | None = None
         self._iterator: Iterator[Any] | None = None
         """That of persistent workers."""
@@ -67,14 +67,14 @@ class Epochs:
         self._next = {"number": order.get("number", 0), "spawn": order.get("spawn")}
         self._next["workers"] = order.get("workers", []) if is_own else []
 
-    def workers_at(self, batch: int) -> list[State]:
+    def workers_at(self, batch: int) -> list[WorkerGenerators]:
         """What `open` needs of the workers to go on with that batch."""
         return self._workers.after(self._boundary(batch)) if self._workers and self.is_indexed else []
 
     def open(self, order: Order) -> Iterator[Any]:
         return self._open(order, 0, self._next["workers"])
 
-    def reopen(self, order: Order, batch: int, workers: list[State], loader_state: Any) -> Iterator[Any]:
+    def reopen(self, order: Order, batch: int, workers: list[WorkerGenerators], loader_state: Any) -> Iterator[Any]:
         """Leaves the global generators as they are. `restore` comes first."""
         loader, workers = self._loader, workers or self._next["workers"]
         if loader_state is not None:
@@ -101,7 +101,7 @@ class Epochs:
         """New workers take their turns from the first, so an epoch can go on only where it was that one's turn."""
         return batch - batch % max(1, self._count) if self._is_plain and self.is_indexed else batch
 
-    def _open(self, order: Order, skip: int, workers: list[State]) -> Iterator[Any]:
+    def _open(self, order: Order, skip: int, workers: list[WorkerGenerators]) -> Iterator[Any]:
         loader, number = self._loader, self._next["number"]
         self._next["number"] += 1
         if self._is_plain and self.is_indexed:
@@ -113,8 +113,8 @@ class Epochs:
             return _without_first(iterator, skip)
         return generators.isolated(iterator, number, skip)
 
-    def _open_indexed(self, order: Order, number: int, skip: int, workers: list[State]) -> Iterator[Any]:
-        loader = self._loader
+    def _open_indexed(self, order: Order, number: int, skip: int, workers: list[WorkerGenerators]) -> Iterator[Any]:
+        loader: Iterable[Any] = self._loader
         salt = None if all(_package_of(each) in _DRAW_AT_ONCE for each in _samplers(loader)) else number
         if self._has_its_workers and self._workers and self._indices is not None:
             self._workers.begin_epoch()
@@ -132,25 +132,26 @@ class Epochs:
         self._indices.plan(skip, salt)
         return iter(loader) if spawn else self._start_workers(workers, skip)
 
-    def _open_stream(self, workers: list[State]) -> Iterator[Any]:
+    def _open_stream(self, workers: list[WorkerGenerators]) -> Iterator[Any]:
         """A stream may draw after its last batch, unseen. So each epoch has new workers, which go on from there."""
         self._indices = _Indices(self._loader)
         self._indices.plan(0, None)
         with replaced(self._loader, persistent_workers=False):
             return self._start_workers(workers, 0)
 
-    def _open_stateful(self, skip: int, workers: list[State]) -> Iterator[Any]:
+    def _open_stateful(self, skip: int, workers: list[WorkerGenerators]) -> Iterator[Any]:
         if self._has_its_workers and self._workers:
             self._workers.begin_epoch()
         elif self.is_indexed and self._count:
             return self._start_workers(workers, skip)
-        return iter(self._loader)
+        iterator: Iterator[Any] = iter(self._loader)
+        return iterator
 
-    def _start_workers(self, states: list[State], batches: int) -> Iterator[Any]:
+    def _start_workers(self, states: list[WorkerGenerators], batches: int) -> Iterator[Any]:
         loader = self._loader
         stand_ins: dict[str, Any] = {} if self._indices is None else {self._indices.name: self._indices}
         if self._count:
-            self._workers = Workers(loader, states, batches, self._ahead)
+            self._workers = LoaderWorkers(loader, states, batches, self._ahead)
             stand_ins |= self._workers.hooks
             # Whoever has looked at a batch or at the loader's state has started workers that report nothing.
             vars(loader).update(_iterator=None, _initial_iter_for_state_dict=False)

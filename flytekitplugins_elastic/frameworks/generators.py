@@ -90,7 +90,7 @@ def _swap(state: Any = None) -> Any:
     return before
 
 
-class Held:
+class HeldGenerators:
     """The generators in the attributes of some objects and of their parts, and the epoch that seeds them."""
 
     def __init__(self, **roots: Any) -> None:
@@ -102,7 +102,7 @@ class Held:
     def search(self) -> None:
         """Some objects make their generator when it is first used."""
         self._found, seen = {}, set(_GLOBAL)
-        level = [(name, self._roots, name) for name in self._roots]
+        level: list[tuple[str, Any, Any]] = [(name, self._roots, name) for name in self._roots]
         for _ in range(_DEPTH):
             parents, level = level, []
             for path, container, key in parents:

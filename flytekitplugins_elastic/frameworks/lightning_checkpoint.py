@@ -99,7 +99,7 @@ class LightningCheckpoint:
                     callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
     @property
-    def _trainable(self) -> trainable.Saved | None:
+    def _trainable(self) -> trainable.Description | None:
         return self._saver.progress and self._saver.progress.get("trainable")
 
     def _dump(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import contextlib
 import csv
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,12 @@ from .patches import Method, class_names, do_nothing, wrapped
 from .saver import Saver
 
 
-class Loggers:
+class Loggers(trackers.TrackerHooks):
     """Make it before `fit` opens them, and call `opened` once it has."""
 
     def __init__(self, trainer: Any, saver: Saver, stack: contextlib.ExitStack) -> None:
+        super().__init__()
         self._loggers, self._saver, self._stack = trainer.loggers, saver, stack
-        self._when_opened: list[Callable[[], object]] = []
-        self._before_a_save: list[Callable[[], object]] = []
         kinds = {
             "TensorBoardLogger": self._tensorboard,
             "CSVLogger": self._csv,
@@ -41,14 +40,6 @@ class Loggers:
             else:
                 unknown.append(logger)
         trackers.warn_of(unknown if saver.progress else ())
-
-    def opened(self) -> None:
-        for action in self._when_opened:
-            action()
-
-    def keep(self) -> None:
-        for action in self._before_a_save:
-            action()
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:

@@ -13,17 +13,17 @@ from torch.utils.data import get_worker_info
 
 from . import generators
 
-State = tuple[bytes | None, generators.HeldState] | None
+WorkerGenerators = tuple[bytes | None, generators.HeldState] | None
 """A worker's global generators, unless it has never drawn from them, and those of its dataset and its collator."""
 
 _numbers = itertools.count()
-_receivers: weakref.WeakValueDictionary[int, Workers] = weakref.WeakValueDictionary()
+_receivers: weakref.WeakValueDictionary[int, LoaderWorkers] = weakref.WeakValueDictionary()
 
 
-class Workers:
+class LoaderWorkers:
     """One set of worker processes, as the process that trains sees it. Batches are dealt to them in turn."""
 
-    def __init__(self, loader: Any, states: Sequence[State], batches: int, ahead: int) -> None:
+    def __init__(self, loader: Any, states: Sequence[WorkerGenerators], batches: int, ahead: int) -> None:
         """They start with `states`, which they had when they had loaded `batches` of this epoch."""
         self._count, number = loader.num_workers, next(_numbers)
         states = states if len(states) == self._count else [None] * self._count
@@ -34,15 +34,15 @@ class Workers:
         self._states = [deque([(self._share(i, batches), state)], kept) for i, state in enumerate(states)]
         _receivers[number] = self
 
-    def receive(self, worker: int, state: State) -> None:
+    def receive(self, worker: int, state: WorkerGenerators) -> None:
         states = self._states[worker]
         states.append((states[-1][0] + 1, state))
 
-    def after(self, batches: int) -> list[State]:
+    def after(self, batches: int) -> list[WorkerGenerators]:
         """Their states when they had loaded that many batches of this epoch."""
         return [dict(states.copy()).get(self._share(i, batches)) for i, states in enumerate(self._states)]
 
-    def newest(self) -> list[State]:
+    def newest(self) -> list[WorkerGenerators]:
         return [states[-1][1] for states in self._states]
 
     def begin_epoch(self) -> None:
@@ -54,7 +54,11 @@ class Workers:
 
 class _InWorker:
     def __init__(
-        self, number: int, states: Sequence[State], start: Callable[[int], None] | None, collate: Callable[[Any], Any]
+        self,
+        number: int,
+        states: Sequence[WorkerGenerators],
+        start: Callable[[int], None] | None,
+        collate: Callable[[Any], Any],
     ) -> None:
         self._number, self._states, self._start, self._collate = number, states, start, collate
 
@@ -62,7 +66,9 @@ class _InWorker:
         if self._start:
             self._start(worker)
         self._worker, self._unused, self._is_first = worker, generators.capture(), True
-        self._held = generators.Held(dataset=getattr(get_worker_info(), "dataset", None), collate_fn=self._collate)
+        self._held = generators.HeldGenerators(
+            dataset=getattr(get_worker_info(), "dataset", None), collate_fn=self._collate
+        )
         drawn, held = self._states[worker] or (None, {})
         self._held.restore(held)
         if drawn:
@@ -85,13 +91,13 @@ class _Envelope:
     batch: Any
     number: int
     worker: int
-    state: State
+    state: WorkerGenerators
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _deliver, (self.batch, self.number, self.worker, self.state)
 
 
-def _deliver(batch: Any, number: int, worker: int, state: State) -> Any:
+def _deliver(batch: Any, number: int, worker: int, state: WorkerGenerators) -> Any:
     if workers := _receivers.get(number):
         workers.receive(worker, state)
     return batch

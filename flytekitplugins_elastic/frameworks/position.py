@@ -16,6 +16,7 @@ from typing import Any
 from ..checkpoint.format.classes import is_stateful
 from . import generators
 from .epochs import Epochs, Order, parts
+from .generators import HeldState
 from .patches import Proxy
 from .trace import digest_of
 
@@ -23,12 +24,12 @@ Saved = dict[str, Any]
 
 
 @dataclass(slots=True)
-class _Fetch:
+class _BeforeBatch:
     """How things stood before a batch was loaded, and then that batch's digest."""
 
     index: int
     generators: bytes
-    held: generators.HeldState
+    held: HeldState
     loader: Any
     digest: int = 0
 
@@ -46,12 +47,12 @@ class Position:
         self.is_held = False
         """While it is, an iterator does nothing until it is used. That keeps the loader fresh for `resume`."""
         loads_here = self._epochs.is_indexed and not loader.num_workers
-        self._held = generators.Held(
+        self._held = generators.HeldGenerators(
             **({"dataset": loader.dataset, "collate_fn": loader.collate_fn} if loads_here else {})
         )
         self.is_indexed = self._epochs.is_indexed
         self._order: Order = {}
-        self._recent: deque[_Fetch] = deque(maxlen=ahead + 2)
+        self._recent: deque[_BeforeBatch] = deque(maxlen=ahead + 2)
         self._resumed: Saved | None = None
         self._iterator: weakref.ref[Any] | None = None
 
@@ -70,7 +71,10 @@ class Position:
         ahead = [each for each in self._recent if each.index >= trained]
         loader_state = ahead[0].loader if ahead else self._loader_state()
         if goes_on_with:
-            ahead = [*ahead[: self.fetched - trained], _Fetch(self.fetched, goes_on_with, self._held.capture(), None)]
+            ahead = [
+                *ahead[: self.fetched - trained],
+                _BeforeBatch(self.fetched, goes_on_with, self._held.capture(), None),
+            ]
         return {
             "trained": trained,
             "stride": self.stride,
@@ -136,7 +140,7 @@ class Position:
             if len(self._recent) < 2:
                 self._held.search()
             self._recent.append(
-                fetch := _Fetch(self.fetched, generators.capture(), self._held.capture(), self._loader_state())
+                fetch := _BeforeBatch(self.fetched, generators.capture(), self._held.capture(), self._loader_state())
             )
             self._order.setdefault("first", fetch.generators)
             try:

@@ -7,7 +7,7 @@ import os
 import signal
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,6 +79,7 @@ class Saver:
                 f"This job has a checkpoint that is not from a resumable Trainer of {library}: "
                 "do not call checkpoint.save beside resumable, and give each kind of run its own checkpoint_path."
             )
+        self._rows: Iterable[Any]
         head, self._rows = (saved["resumable"], saved["ranks"]) if saved else ({}, ())
         self.progress: dict[str, Any] | None = head.get("progress")
         """That of the snapshot to resume from, or None if training starts from the beginning."""

@@ -11,7 +11,7 @@ import json
 import numbers
 import shutil
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,22 @@ from .patches import Method, wrapped
 _MLFLOW_BATCH = 1000
 
 
+class TrackerHooks:
+    """What a run's trackers have to do once the library has opened them, and before each save."""
+
+    def __init__(self) -> None:
+        self._when_opened: list[Callable[[], object]] = []
+        self._before_a_save: list[Callable[[], object]] = []
+
+    def opened(self) -> None:
+        for action in self._when_opened:
+            action()
+
+    def keep(self) -> None:
+        for action in self._before_a_save:
+            action()
+
+
 class _History:
     def __init__(self, kept: KeptFiles, name: str) -> None:
         self._kept, self._name = kept, name
@@ -30,7 +46,8 @@ class _History:
         self.add = self._unkept.append
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(json.loads(b"[%b]" % self._kept.read(self._name).rstrip(b",")))
+        entries: list[Any] = json.loads(b"[%b]" % self._kept.read(self._name).rstrip(b","))
+        return iter(entries)
 
     def keep(self) -> None:
         if entries := [self._unkept.popleft() for _ in range(len(self._unkept))]:

@@ -11,10 +11,10 @@ from torch.nn.utils import prune
 from ..checkpoint.format.modules import bare_name, unwrap
 from .patches import refuse
 
-Saved = dict[str, Any]
+Description = dict[str, Any]
 
 
-def describe(model: nn.Module, optimizers: Sequence[Any]) -> Saved:
+def describe(model: nn.Module, optimizers: Sequence[Any]) -> Description:
     modules, parameters = _modules(model), _parameters(model)
     return {
         "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
@@ -26,7 +26,7 @@ def describe(model: nn.Module, optimizers: Sequence[Any]) -> Saved:
     }
 
 
-def prune_as_saved(model: nn.Module, saved: Saved | None) -> None:
+def prune_as_saved(model: nn.Module, saved: Description | None) -> None:
     """Pruning renames a weight and adds its mask, so this comes before the weights are loaded."""
     modules = _modules(model) if saved and saved["pruned"] else {}
     for name, tensor in saved["pruned"] if saved else ():
@@ -35,7 +35,7 @@ def prune_as_saved(model: nn.Module, saved: Saved | None) -> None:
 
 
 def restore_groups(
-    model: nn.Module, optimizers: Sequence[Any], saved: Saved | None, counts: Sequence[int] = ()
+    model: nn.Module, optimizers: Sequence[Any], saved: Description | None, counts: Sequence[int] = ()
 ) -> None:
     """With `counts`, each optimizer gets only that many of its groups. Their settings come with its state."""
     parameters = _parameters(model)
@@ -52,7 +52,7 @@ def restore_groups(
             ]
 
 
-def restore(model: nn.Module, optimizers: Sequence[Any], saved: Saved | None) -> None:
+def restore(model: nn.Module, optimizers: Sequence[Any], saved: Description | None) -> None:
     """Before the optimizers' states are loaded. Checkpoints of older releases have nothing for it."""
     if saved is None:
         return

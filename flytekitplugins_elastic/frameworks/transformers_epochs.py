@@ -115,4 +115,5 @@ class TrainingEpochs:
             if self._skipped and not self._saver.progress:
                 self.position.skip(self.fetches)
             self._skipped = 0
-        return iter(self._loader)
+        iterator: Iterator[Any] = iter(self._loader)
+        return iterator

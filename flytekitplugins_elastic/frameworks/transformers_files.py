@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +20,12 @@ _TO_TRAIN_ON = ("optimizer", "scheduler", "scaler", "rng_state", "trainer_state"
 """The files of a checkpoint that the best model does not need."""
 
 
-class Trackers:
+class Trackers(trackers.TrackerHooks):
     """Make it before `on_train_begin` opens them, and call `opened` once it has."""
 
     def __init__(self, trainer: Any, saver: Saver, stack: contextlib.ExitStack) -> None:
+        super().__init__()
         self._args, self._saver, self._stack = trainer.args, saver, stack
-        self._when_opened: list[Callable[[], object]] = []
-        self._before_a_save: list[Callable[[], object]] = []
         self.callbacks = [each for each in trainer.callback_handler.callbacks if _is_tracker(each)]
         kinds = {
             integrations.TensorBoardCallback: self._tensorboard,
@@ -42,14 +40,6 @@ class Trackers:
             else:
                 kinds.pop(kind)(callback)
         trackers.warn_of(unknown if saver.progress else ())
-
-    def opened(self) -> None:
-        for action in self._when_opened:
-            action()
-
-    def keep(self) -> None:
-        for action in self._before_a_save:
-            action()
 
     def _tensorboard(self, callback: Any) -> None:
         output, notes = self._args.output_dir, self._saver.files.notes
@@ -71,9 +61,12 @@ class Trackers:
         import mlflow
 
         tracker = trackers.Mlflow(self._saver.files, self._stack)
-        self._when_opened.append(
-            lambda: (run := mlflow.active_run()) and tracker.opened(mlflow.MlflowClient(), run.info.run_id)
-        )
+
+        def opened() -> None:
+            if run := mlflow.active_run():
+                tracker.opened(mlflow.MlflowClient(), run.info.run_id)
+
+        self._when_opened.append(opened)
         self._before_a_save.append(tracker.keep)
 
     def _wandb(self, callback: Any) -> None:

@@ -84,7 +84,7 @@ class _Run(TrainerCallback):
         """The sum that is yet to be logged."""
         self._is_loss_owed = bool(self.resumed)
         self._began = time.time() - (self.resumed["seconds"] if self.resumed else 0)
-        for owner, method, wrapper in (
+        wrappers: tuple[tuple[Any, str, Method], ...] = (
             (trainer, "get_train_dataloader", self._epochs.loader),
             (trainer, "get_eval_dataloader", self._follow_evaluation),
             (trainer, "set_initial_training_values", self._epochs.plan),
@@ -94,7 +94,8 @@ class _Run(TrainerCallback):
             (trainer.callback_handler, "on_train_begin", self._begin_training),
             (trainer.callback_handler, "on_epoch_begin", self._begin_epoch),
             *([(trainer, "_run_epoch", self._epochs.run)] if hasattr(trainer, "_run_epoch") else []),
-        ):
+        )
+        for owner, method, wrapper in wrappers:
             stack.enter_context(wrapped(owner, method, wrapper))
         self._until_training = stack.enter_context(contextlib.ExitStack())
         self._skips_data = has_own_checkpoint and not self.resumed and not trainer.args.ignore_data_skip

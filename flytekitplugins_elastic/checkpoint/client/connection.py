@@ -52,8 +52,8 @@ def current_client() -> Client:
     global _client, _standalone
     with _lock:
         if _client is None and ADDRESS_VARIABLE in os.environ:
-            ranks = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
-            _client = Client(os.environ[ADDRESS_VARIABLE], *ranks)
+            rank, local_rank, world_size = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+            _client = Client(os.environ[ADDRESS_VARIABLE], rank, local_rank, world_size)
         elif _client is None:
             if _standalone is None:
                 _standalone = CheckpointServer()

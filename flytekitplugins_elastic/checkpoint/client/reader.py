@@ -129,6 +129,7 @@ def _names_keys(into: Any) -> bool:
 
 def _refuse_step_unless_restored(path: Path, group_sizes: list[int]) -> None:
     """The program may yet call `load_state_dict` itself. If it does not, it would train on without the moments."""
+    is_checked = False
 
     def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
         nonlocal is_checked
@@ -140,7 +141,6 @@ def _refuse_step_unless_restored(path: Path, group_sizes: list[int]) -> None:
                     "optimizer itself in the state, or call its load_state_dict after checkpoint.load."
                 )
 
-    is_checked = False
     register_optimizer_step_pre_hook(check)
 
 

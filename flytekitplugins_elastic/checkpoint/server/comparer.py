@@ -8,11 +8,10 @@ from collections.abc import Iterable
 
 from ...system.log import logger
 from ..format.messages import CheckpointError, Compare, Fingerprint, Verdict, Version
-from .copier import RETRY_PAUSE
 from .digests import Digest
 from .node import NodeCheckpoints, RoundState
 from .peer_messages import CompareDigests, Discard, RequireValues
-from .peers import SHORT_TIMEOUT, Team
+from .peers import RETRY_PAUSE, SHORT_TIMEOUT, Team
 
 COMPARE_PATIENCE = 5.0
 """How long a rank waits for rank 0's save. After that it goes on unchecked."""

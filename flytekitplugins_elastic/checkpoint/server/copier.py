@@ -17,13 +17,12 @@ from .holds import hold_newest
 from .link import Link
 from .node import NodeCheckpoints, RoundState
 from .peer_messages import AwaitOwnParts, Copied, CopyParts, HeldParts, Hold, Keep
-from .peers import SHORT_TIMEOUT, Team
+from .peers import RETRY_PAUSE, SHORT_TIMEOUT, Team
 from .placement import Census
 
-RETRY_PAUSE = 0.25
 QUIET_TROUBLE = 3.0
 """A lost node ends its round sooner than this, and is reported as that."""
-COPY_PATIENCE = 30.0
+OWN_PARTS_PATIENCE = 30.0
 
 
 async def copy_steps(node: NodeCheckpoints, current: RoundState) -> None:
@@ -57,7 +56,7 @@ async def copy_steps(node: NodeCheckpoints, current: RoundState) -> None:
 
 async def send_own_parts(node: NodeCheckpoints, current: RoundState, step: Step, link: Link) -> None:
     node.buffers.copying = step
-    if not await node.changes.until(lambda: current.has_reached(step), COPY_PATIENCE):
+    if not await node.changes.until(lambda: current.has_reached(step), OWN_PARTS_PATIENCE):
         raise CheckpointError(f"node {current.peers.own} has not saved step {step.version.step} on all its ranks")
     async with current.sending:  # An evicted node needs its link for the last step.
         keys = step.ranked_parts(current.peers.own_ranks)

@@ -16,6 +16,7 @@ from .placement import Placement
 
 PEER_TIMEOUT = 30.0
 """For each read or write. A lost peer ends the round long before."""
+RETRY_PAUSE = 0.25
 SHORT_TIMEOUT = 4.0
 """For work that can be tried again, or do without the peer."""
 

@@ -19,7 +19,7 @@ from ...system.threads import in_thread, within
 
 TOLERANCE = 256 << 20
 """Less than one CUDA context."""
-POLL_INTERVAL = 0.05
+RELEASE_POLL_INTERVAL = 0.05
 CALL_TIMEOUT = 10.0
 """NVML does not answer while the driver is stuck."""
 
@@ -50,7 +50,7 @@ class GpuMemory:
     async def until_free(self, deadline: float) -> None:
         while not await self.is_free():
             if time.monotonic() < deadline:
-                await asyncio.sleep(POLL_INTERVAL)
+                await asyncio.sleep(RELEASE_POLL_INTERVAL)
                 continue
             for gpu, size in self._excess.items():
                 logger.warning(

@@ -72,18 +72,16 @@ def merge_directories(directories: Sequence[str], store: SealedStore, record: No
     changed = _forget_earlier_rounds(record.taken)
     if node:
         (link := _StorePipe(store, node, 0)).send_json(rounds)
-        for directory in directories:
-            _offer(Path(directory), link, rounds)
+        for directory in map(Path, directories):
+            _offer(directory, link, rounds)
         return changed
     links = [_StorePipe(store, 0, other) for other in range(1, nodes)]
-    known = {
-        each.serial: each for each in (*(RecordedRound(*row) for link in links for row in link.receive_json()), *rounds)
-    }
+    theirs = [RecordedRound(*row) for link in links for row in link.receive_json()]
+    known = {each.serial: each for each in (*theirs, *rounds)}
     for directory in map(Path, directories):
         listings = [_list(directory, rounds), *(_receive_listing(directory, link) for link in links)]
-        Leftovers([{name: file.serial for name, file in each.items()} for each in listings], known).check(
-            str(directory)
-        )
+        serials = [{name: file.serial for name, file in each.items()} for each in listings]
+        Leftovers(serials, known).check(str(directory))
         changed += _gather(directory, listings, links, record.taken)
     if directories and any(each.has_lost_a_node for each in known.values()):
         logger.info(

@@ -118,7 +118,7 @@ def find(module: str, path: str | None, name: str) -> Any:
 def _pickler(main: MainScript | None, reducer: Reducer | None) -> Any:
     import torch
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
             if reducer and (reduced := reducer(obj)) is not NotImplemented:
                 return reduced
@@ -130,7 +130,7 @@ def _pickler(main: MainScript | None, reducer: Reducer | None) -> Any:
                 return _itself, (obj.module,)  # The wrapper is useless outside its process group.
             return super().reducer_override(obj)
 
-    return Pickler
+    return WorkerPickler
 
 
 def _dump_without_tensors(value: object, file: BinaryIO, pickler: Any) -> list[object]:
@@ -138,14 +138,14 @@ def _dump_without_tensors(value: object, file: BinaryIO, pickler: Any) -> list[o
 
     tensors: list[object] = []
 
-    class Pickler(pickler):  # type: ignore[misc]
+    class TensorlessPickler(pickler):  # type: ignore[misc]
         def persistent_id(self, obj: object) -> int | None:
             if not issubclass(type(obj), torch.Tensor):
                 return None
             tensors.append(obj)
             return len(tensors) - 1
 
-    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    TensorlessPickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return tensors
 
 
