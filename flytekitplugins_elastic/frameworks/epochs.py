@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -74,8 +75,14 @@ class Epochs:
     def open(self, order: Order) -> Iterator[Any]:
         return self._open(order, 0, self._next["workers"])
 
-    def reopen(self, order: Order, batch: int, workers: list[WorkerGenerators], loader_state: Any) -> Iterator[Any]:
-        """Leaves the global generators as they are. `restore` comes first."""
+    def reopen(
+        self, order: Order, batch: int, workers: list[WorkerGenerators], loader_state: Any
+    ) -> Callable[[], Iterator[Any]]:
+        """After `restore`. It leaves the global generators as they are.
+
+        The result catches up with that batch. Call it only once a batch is needed, which on a rank that is sent its
+        batches is never.
+        """
         loader, workers = self._loader, workers or self._next["workers"]
         if loader_state is not None:
             loader.load_state_dict(loader_state)
@@ -85,12 +92,16 @@ class Epochs:
         skipped = 0 if is_stateful(loader) and loader_state is None else self._boundary(batch)
         with generators.borrowed(order.get("start")):
             iterator = self._open(order, skipped, workers)
-        iterator = _without_first(iterator, batch - skipped)
-        with generators.borrowed(order.get("first")):
-            if self._indices is not None and self.is_indexed and "first" in order:
-                self._indices.shuffle()
-            elif batch and loader_state is None:
-                iterator = chain(list(islice(iterator, 1)), iterator)
+        iterator, has_to_read = _without_first(iterator, batch - skipped), batch > 0 and loader_state is None
+        return partial(self._catch_up, iterator, order.get("first"), has_to_read)
+
+    def _catch_up(self, iterator: Iterator[Any], first: bytes | None, has_to_read: bool) -> Iterator[Any]:
+        with generators.borrowed(first):
+            if self._indices is not None and self.is_indexed:
+                if first:
+                    self._indices.shuffle()
+            elif has_to_read:
+                return chain(list(islice(iterator, 1)), iterator)
         return iterator
 
     @property

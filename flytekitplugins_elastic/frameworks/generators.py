@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ HeldState = dict[str, tuple[str, Any]]
 """For each path from the root, the kind of value that is there and its state."""
 
 _EPOCHS = ("epoch", "_epoch", "current_epoch")
+_OWNER = "_generator_pid"
+"""Transformers' collators make a new generator in any process but this one."""
 _GLOBAL = {id(vars(random)["_inst"]), id(np.random.mtrand._rand), id(torch.default_generator)}
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, torch.nn.Module, torch.Tensor)
 _DEPTH, _LENGTH = 6, 32
@@ -128,6 +131,8 @@ class HeldGenerators:
             container, key = self._found.get(path) or self._unused_place(path)
             if container is not None and (value := _with_state(container[key], kind, state)) is not container[key]:
                 container[key], self._found[path] = value, (container, key)
+            if isinstance(container, dict) and _OWNER in container:
+                container[_OWNER] = os.getpid()
 
     def _unused_place(self, path: str) -> tuple[Any, Any]:
         *owners, name = path.split(".")

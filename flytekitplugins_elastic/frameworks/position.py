@@ -107,13 +107,16 @@ class Position:
         self.resume({"trained": batches, "stride": self.stride, "order": order}, is_own=False)
 
     def _iterate(self) -> Iterator[Any]:
-        iterator = self._later() if self.is_held or self._resumed else self._begin()
+        iterator = self._later() if self.is_held else self._open()
         self._iterator = weakref.ref(iterator)
         return iterator
 
     def _later(self) -> Iterator[Any]:
+        yield from self._open()
+
+    def _open(self) -> Iterator[Any]:
         saved, self._resumed = self._resumed, None
-        yield from self._go_on(saved) if saved else self._begin()
+        return self._go_on(saved) if saved else self._begin()
 
     def _begin(self) -> Iterator[Any]:
         self._reset(self._epochs.next_order() | {"start": generators.capture()}, 0)
@@ -124,8 +127,12 @@ class Position:
         if saved["ahead"] and not self.fetched:  # The first batch is loaded again, and the shuffle is a part of that.
             self._order.pop("first", None)
         self._epochs.restore(self._order, saved["is_own"])
-        iterator = self._epochs.reopen(self._order, self.fetched, saved.get("workers", []), saved["loader"])
-        return self._follow(iterator, list(saved["ahead"]), list(saved.get("held", ())))
+        catch_up = self._epochs.reopen(self._order, self.fetched, saved.get("workers", []), saved["loader"])
+
+        def follow() -> Iterator[Any]:
+            yield from self._follow(catch_up(), list(saved["ahead"]), list(saved.get("held", ())))
+
+        return follow()
 
     def _reset(self, order: Order, fetched: int) -> None:
         self._order, self.fetched, self.is_exhausted = order, fetched, False

@@ -20,7 +20,9 @@ def plain(value):
     if isinstance(value, torch.Tensor):
         return hashlib.sha256(value.detach().double().numpy().tobytes()).hexdigest()[:12]
     if isinstance(value, str):
-        return re.sub(r"^.*/(undisturbed|killed|without)/(disk-[^/]+)?|\b[0-9a-f]{32}\b|/\d{15,}/", "*", value)
+        return re.sub(
+            r"^.*/(undisturbed|killed|without)/(disk-[^/]+)?|\b[0-9a-f]{32}\b|/\d{15,}/|/\w{8}/check", "*", value
+        )
     return value if isinstance(value, int | None) else repr(value)
 
 
