@@ -13,7 +13,7 @@ from ..engine.protocol.events import Readings
 Point = tuple[float, float | None]
 """None stands for a value that is not finite."""
 
-MAX_CURVES, MAX_NODES, MAX_RESTARTS = 64, 512, 1000
+MAX_CURVES, MAX_CHARTED_NODES, MAX_RESTARTS = 64, 512, 1000
 NODE_COLUMNS = 20
 
 
@@ -90,7 +90,7 @@ class Curves(Struct):
         return self.memory.setdefault(node, Curve(columns=NODE_COLUMNS))
 
     def _forget_the_oldest(self) -> None:
-        for node in list(self.memory)[:-MAX_NODES]:
+        for node in list(self.memory)[:-MAX_CHARTED_NODES]:
             del self.memory[node], self.limits[node]
         for number in list(self.first_steps)[:-MAX_RESTARTS]:
             del self.first_steps[number]

@@ -20,7 +20,7 @@ from ...system.threads import in_thread, within
 TOLERANCE = 256 << 20
 """Less than one CUDA context."""
 RELEASE_POLL_INTERVAL = 0.05
-CALL_TIMEOUT = 10.0
+NVML_TIMEOUT = 10.0
 """NVML does not answer while the driver is stuck."""
 
 
@@ -63,13 +63,13 @@ class GpuMemory:
     async def close(self) -> None:
         if self._handles is not None:
             with contextlib.suppress(pynvml.NVMLError, asyncio.TimeoutError):
-                await within(CALL_TIMEOUT, in_thread("nvml", pynvml.nvmlShutdown))
+                await within(NVML_TIMEOUT, in_thread("nvml", pynvml.nvmlShutdown))
 
     async def _measure(self) -> dict[str, int]:
         try:
-            return await within(CALL_TIMEOUT, in_thread("nvml", self._read))
+            return await within(NVML_TIMEOUT, in_thread("nvml", self._read))
         except asyncio.TimeoutError:
-            logger.warning("NVML gives no answer within %g s, so GPU memory is not waited for", CALL_TIMEOUT)
+            logger.warning("NVML gives no answer within %g s, so GPU memory is not waited for", NVML_TIMEOUT)
         except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
             pass  # There are no GPUs.
         except pynvml.NVMLError as error:

@@ -14,7 +14,7 @@ from ..protocol.texts import MAX_MESSAGE, list_names, shorten
 from . import interpreter
 from .wire import WorkerEvent
 
-FIRST_REMINDER = 5.0
+FIRST_EXIT_REMINDER = 5.0
 
 Tell = Callable[[WorkerEvent], None]
 
@@ -53,7 +53,7 @@ def _reminding(tell: Tell, describe: Callable[[], str]) -> Iterator[None]:
     is_over = threading.Event()
 
     def remind() -> None:
-        pause = FIRST_REMINDER
+        pause = FIRST_EXIT_REMINDER
         while not is_over.wait(pause):
             tell(WorkerEvent("waiting", awaited=shorten(describe(), MAX_MESSAGE)))
             pause *= 4
