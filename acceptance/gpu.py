@@ -103,9 +103,12 @@ def resume_lightning(gib: float) -> float:
             threading.Thread(target=watch, daemon=True).start()
 
         def train_dataloader(self):
-            resumed.set()
-            sizes.append(private_bytes())
             return [0] * 3
+
+        def on_train_batch_start(self, *_):
+            if not resumed.is_set():
+                resumed.set()
+                sizes.append(private_bytes())
 
         def training_step(self, batch):
             if self.global_step == 2:

@@ -13,7 +13,6 @@ from .harness import Event, Job
 
 WORKLOAD, MODEL = str(Path(__file__).with_name("real_workload.py")), "distilbert/distilgpt2"
 TEXTS, WORDS = 4000, 150
-SIDES = {"ours": {}, "ours with a standby": {"standby": True}, "torchrun": {}}
 UNDER_WAY, BETWEEN_KILLS = 30, (8, 12)
 """Seconds. A kill comes at a random moment, since what is done again depends on the time since the last save."""
 
@@ -42,10 +41,9 @@ def kill_a_worker(job: Job, resumes: bool) -> tuple[float, int]:
     return new["time"] - began, new["step"] - first["step"]
 
 
-def measure(side: str, kills: int, **settings: str) -> float:
+def measure(launcher: str, kills: int, **settings: str) -> float:
     """Gives the median cost of a kill."""
-    launcher, config = side.split()[0], {"nproc_per_node": 2, "max_restarts": 100, **SIDES[side]}
-    with Job(launcher, config, workload=WORKLOAD, **settings) as job:
+    with Job(launcher, {"nproc_per_node": 2, "max_restarts": 100}, workload=WORKLOAD, **settings) as job:
         began = time.time()
         job.start(HF_HUB_OFFLINE="1")
         start = job.first_step()["time"] - began
@@ -59,7 +57,7 @@ def measure(side: str, kills: int, **settings: str) -> float:
             faults.append(kill_a_worker(job, resumes=launcher == "ours"))
     costs, again = zip(*faults, strict=True)
     print(
-        f"{side}: a kill costs {statistics.median(costs):.2f} s, from {min(costs):.2f} to {max(costs):.2f}; "
+        f"{launcher}: a kill costs {statistics.median(costs):.2f} s, from {min(costs):.2f} to {max(costs):.2f}; "
         + (f"steps done again: {', '.join(map(str, again))}; " if launcher == "ours" else "it starts from nothing; ")
         + f"{start:.1f} s to the first step; a step between kills takes {1000 * statistics.mean(gaps):.0f} ms",
         flush=True,
@@ -71,6 +69,5 @@ def main(repeats: int) -> None:
     model = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     with tempfile.TemporaryDirectory() as folder:
         write_texts(texts := Path(folder, "texts.txt"))
-        costs = {side: measure(side, repeats, model=model, texts=str(texts)) for side in SIDES}
-    peer = costs.pop("torchrun")
-    print("; ".join(f"{side}: ratio {peer / cost:.1f}x" for side, cost in costs.items()))
+        ours, peer = (measure(side, repeats, model=model, texts=str(texts)) for side in ("ours", "torchrun"))
+    print(f"ratio {peer / ours:.1f}x")

@@ -111,7 +111,7 @@ transformers.Trainer.training_step = step
 """
 
 
-def test_the_readme_fine_tunes_the_same_model_while_a_node_comes_and_goes(tmp_path):
+def test_the_readmes_fine_tune_goes_on_while_a_node_comes_and_goes(tmp_path):
     from safetensors.torch import load_file
 
     # A folder of that name comes before the hub's model. Dropout's draws would depend on the number of nodes.
@@ -129,7 +129,7 @@ def test_the_readme_fine_tunes_the_same_model_while_a_node_comes_and_goes(tmp_pa
     assert re.search(r"(?s)2 workers on 2 nodes.*resuming from step [1-3].*is gone.*resuming from step [1-7]", output)
     name = "transformer.wte.weight"
     learnt, error = expected[name] - before[name], expected[name] - load_file(model_file(output))[name]
-    assert error.norm() < learnt.norm() / 2
+    assert error.norm() < learnt.norm() / 2  # Not closer, since the global batch follows the nodes.
 
 
 @pytest.mark.timeout(900)
