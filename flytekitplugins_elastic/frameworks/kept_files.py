@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+import xxhash
 
 from . import ranks
 
@@ -34,16 +35,16 @@ class KeptFiles:
     def read(self, name: str) -> bytes:
         return self._view(name).tobytes()
 
-    def put(self, name: str, data: bytes) -> None:
+    def put(self, name: str, data: bytes | np.ndarray) -> None:
         old, new = self._view(name), np.frombuffer(data, np.uint8)
-        start = len(old) if np.array_equal(old, new[: len(old)]) else 0
+        start = len(old) if _is_same(old, new[: len(old)]) else 0
         if start < len(new) or len(new) != self.sizes.get(name):
             self._write(name, start, new[start:])
 
     def append(self, name: str, data: bytes) -> None:
         self._write(name, self.sizes.get(name, 0), np.frombuffer(data, np.uint8))
 
-    def follow(self, folder: str, files: Mapping[str, Any], read: Callable[[str], bytes]) -> None:
+    def follow(self, folder: str, files: Mapping[str, Any], read: Callable[[str], bytes | np.ndarray]) -> None:
         """Makes these the kept files in `folder`. Each comes with a stamp that changes when it does."""
         for name in self.names_in(folder) - files.keys():
             del self.sizes[f"{folder}/{name}"], self.contents[f"{folder}/{name}"]
@@ -60,13 +61,14 @@ class KeptFiles:
                 self._stamps[f"{folder}/{name}"] = None
             else:
                 del stamps[name]
-        self.follow(folder, stamps, lambda name: Path(root, name).read_bytes())
+        self.follow(folder, stamps, lambda name: _mapped(Path(root, name)))
 
     def put_back(self, folder: str, root: str) -> None:
         """On this node's disk, where that has something else."""
         for name in self.names_in(folder) if ranks.is_first_on_node() else ():
             path, data = Path(root, name), self._view(f"{folder}/{name}")
-            if not path.is_file() or path.stat().st_size != len(data) or path.read_bytes() != data.data:
+            stamp = _stamp(path)
+            if not stamp or (stamp != self._stamps.get(f"{folder}/{name}") and not _is_same(_mapped(path), data)):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 data.tofile(whole := path.with_name(f".{uuid.uuid4().hex}"))  # Nodes may share the folder.
                 os.replace(whole, path)
@@ -139,6 +141,15 @@ class NewFiles:
 
 def is_local(path: object) -> bool:
     return bool(path) and "://" not in str(path)
+
+
+def _mapped(path: Path) -> np.ndarray:
+    """A checkpoint may be too large for one more copy."""
+    return np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, np.uint8)
+
+
+def _is_same(one: np.ndarray, other: np.ndarray) -> bool:
+    return len(one) == len(other) and xxhash.xxh3_128_digest(one.data) == xxhash.xxh3_128_digest(other.data)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

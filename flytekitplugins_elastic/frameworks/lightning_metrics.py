@@ -78,6 +78,7 @@ def torchmetrics_states(trainer: Any) -> dict[str, dict[str, Any]]:
     return {
         name: {key: vars(metric)[key] for key in (*metric._defaults, *_COUNTS) if key in vars(metric)}
         for name, metric in torchmetrics_in(trainer)
+        if metric.update_called
     }
 
 

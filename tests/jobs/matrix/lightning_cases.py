@@ -63,6 +63,12 @@ class OnPlateau(Module):
         return [{"scheduler": plateau, "monitor": "loss"}, torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
 
+class OneCycle(Module):
+    def schedulers(self, optimizer):
+        steps = self.trainer.estimated_stepping_batches  # This makes the loader, before the loops are restored.
+        return [{"scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, steps), "interval": "step"}]
+
+
 class TwoOptimizers(Module):
     def __init__(self, note):
         super().__init__(note)
@@ -258,6 +264,7 @@ PROGRAMS = {
     "a data module with a cursor": lambda: {"datamodule": Cursor()},
     "manual optimisation": lambda: {"module": TwoOptimizers, "accumulate_grad_batches": 1},
     "hooks that unfreeze and reset": lambda: {"module": UnfreezesItself},
+    "OneCycleLR": lambda: {"module": OneCycle},
     "ReduceLROnPlateau": lambda: {"module": OnPlateau},
 }
 LOADERS = {
