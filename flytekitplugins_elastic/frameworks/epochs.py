@@ -16,7 +16,7 @@ from ..progress import keep_alive
 from ..system.log import logger
 from . import generators
 from .loader_workers import LoaderWorkers, WorkerGenerators
-from .patches import refuse, replaced
+from .patches import class_names, refuse, replaced
 
 Order = dict[str, Any]
 """What decides an epoch's batches.
@@ -33,8 +33,10 @@ _DRAW_AT_ONCE = ("torch", "accelerate", "transformers", "lightning", "lightning_
 class Epochs:
     def __init__(self, loader: Any, ahead: int) -> None:
         self._loader, self._ahead = loader, ahead
-        self._is_plain = getattr(type(loader), "__iter__", None) is DataLoader.__iter__
-        is_torchs = self._is_plain or (isinstance(loader, DataLoader) and is_stateful(loader))
+        self.has_state = is_stateful(loader) and not _hides_its_samplers_state(loader)
+        has_torchs_iterators = getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+        is_torchs = has_torchs_iterators or (isinstance(loader, DataLoader) and is_stateful(loader))
+        self._is_plain = has_torchs_iterators or (is_torchs and not self.has_state)
         self.is_indexed = is_torchs and not isinstance(loader.dataset, IterableDataset)
         self._count: int = loader.num_workers if is_torchs else 0
         self._persists = bool(self._count and loader.persistent_workers)
@@ -84,12 +86,13 @@ class Epochs:
         batches is never.
         """
         loader, workers = self._loader, workers or self._next["workers"]
+        loader_state = loader_state if self.has_state else None
         if loader_state is not None:
             loader.load_state_dict(loader_state)
         elif batch and not (self._is_plain and self.is_indexed):
             logger.info("reading past %d trained batches: a loader with a state_dict would not need to", batch)
         # A stream leaves its batches out by reading them, and so does a loader whose state is of another rank.
-        skipped = 0 if is_stateful(loader) and loader_state is None else self._boundary(batch)
+        skipped = 0 if self.has_state and loader_state is None else self._boundary(batch)
         with generators.borrowed(order.get("start")):
             iterator = self._open(order, skipped, workers)
         iterator, has_to_read = _without_first(iterator, batch - skipped), batch > 0 and loader_state is None
@@ -117,7 +120,7 @@ class Epochs:
         self._next["number"] += 1
         if self._is_plain and self.is_indexed:
             return self._open_indexed(order, number, skip, workers)
-        if is_stateful(loader):
+        if self.has_state:
             return self._open_stateful(skip, workers)
         iterator = self._open_stream(workers) if self._is_plain and self._persists else iter(loader)
         if self._count:
@@ -164,8 +167,8 @@ class Epochs:
         if self._count:
             self._workers = LoaderWorkers(loader, states, batches, self._ahead)
             stand_ins |= self._workers.hooks
-            # Whoever has looked at a batch or at the loader's state has started workers that report nothing.
-            vars(loader).update(_iterator=None, _initial_iter_for_state_dict=False)
+        # Whoever has looked at a batch or at the loader's state has made an iterator that knows nothing of this.
+        vars(loader).update(_iterator=None, _initial_iter_for_state_dict=False)
         with replaced(loader, **stand_ins):
             iterator: Iterator[Any] = iter(loader)
         self._iterator = iterator if self._persists else None
@@ -211,6 +214,13 @@ def _without_first(items: Iterator[Any], count: int) -> Iterator[Any]:
     for _ in islice(items, count):
         keep_alive()
     yield from items
+
+
+def _hides_its_samplers_state(loader: Any) -> bool:
+    """Lightning wraps torchdata's sampler in one that has none, so loading the loader's state would shuffle anew."""
+    return "DistributedSamplerWrapper" in class_names(getattr(loader, "sampler", None)) and not is_stateful(
+        loader.dataset
+    )
 
 
 def _public_parts(loader: Any) -> Any:

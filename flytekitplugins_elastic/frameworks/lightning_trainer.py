@@ -119,7 +119,6 @@ class _Run:
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._epoch_start = moment_of(trainer) | {
-            "step": trainer.global_step,
             "groups": [len(optimizer.param_groups) for optimizer in trainer.optimizers],
         }
 
@@ -202,6 +201,7 @@ class _Run:
             "epoch_start": self._epoch_start,
             "generators": generators.capture(),
             "statistics": ddp.statistics(module),
+            "syncs_buffers": getattr(trainer.strategy.model, "require_forward_param_sync", None),
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "torchmetrics": lightning_metrics.torchmetrics_states(trainer),
             **self._sums.describe(),
@@ -257,6 +257,8 @@ class _Run:
             generators.restore(own["generators"])
             lightning_metrics.restore_torchmetrics(trainer, own.get("torchmetrics", {}))
             self._sums.restore(own)
+            if own.get("syncs_buffers") is False:  # Under manual optimisation, DDP does so in its first step alone.
+                trainer.strategy.model.require_forward_param_sync = False
         self._until_restored.close()
 
     def _restore_gradients(self) -> None:

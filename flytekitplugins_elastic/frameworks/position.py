@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..checkpoint.format.classes import is_stateful
 from . import generators
 from .epochs import Epochs, Order, parts
 from .generators import HeldState
@@ -160,7 +159,7 @@ class Position:
             yield batch
 
     def _loader_state(self) -> Any:
-        return self._loader.state_dict() if is_stateful(self._loader) else None
+        return self._loader.state_dict() if self._epochs.has_state else None
 
 
 def _batch_size(loader: Any) -> int:

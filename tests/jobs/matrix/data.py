@@ -128,7 +128,7 @@ OWN_LOADERS = {
     "a dataset with generators": lambda **options: DataLoader(OwnGenerators(), BATCH, True, **options),
     "a sampler that draws as it goes": with_sampler(DrawsAsItGoes),
     "a sampler that counts epochs": with_sampler(CountsItsEpochs),
-    "a shuffled stream": lambda **options: DataLoader(Stream(is_sharded=True), BATCH, **options),
+    "a shuffled stream": lambda **options: DataLoader(Stream(is_sharded=True), BATCH, drop_last=True, **options),
     "StatefulDataLoader": stateful,
 }
 
