@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 LIBRARIES = os.environ.get("LIBRARIES", "lightning transformers").split()
 SAMPLE = int(os.environ.get("SAMPLE", 1))
 """Of each library's callbacks, loggers, options and loaders."""
-OWN_DRAWS = re.compile("MLflow|MLFlow|draws as it goes|a shuffled stream, (no|persistent)")
+OWN_DRAWS = re.compile("MLflow|MLFlow|draws as it goes|a shuffled stream, no|stream.*, persistent")
 """These draw from generators of their own under `resumable`, and so have other random numbers without it."""
 
 
