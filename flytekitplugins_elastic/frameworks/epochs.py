@@ -218,9 +218,8 @@ def _without_first(items: Iterator[Any], count: int) -> Iterator[Any]:
 
 def _hides_its_samplers_state(loader: Any) -> bool:
     """Lightning wraps torchdata's sampler in one that has none, so loading the loader's state would shuffle anew."""
-    return "DistributedSamplerWrapper" in class_names(getattr(loader, "sampler", None)) and not is_stateful(
-        loader.dataset
-    )
+    is_wrapped = any("DistributedSamplerWrapper" in class_names(part) for part in parts(loader))
+    return is_wrapped and not is_stateful(loader.dataset)
 
 
 def _public_parts(loader: Any) -> Any:

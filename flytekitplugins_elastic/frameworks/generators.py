@@ -114,7 +114,7 @@ class HeldGenerators:
                     self._found[path] = container, key
                 elif id(value) not in seen:
                     seen.add(id(value))
-                    if type(value) in _KINDS:
+                    if type(value) in _KINDS.keys() - {int}:
                         self._found[path] = container, key
                     elif (parts := _parts_of(value)) is not None:
                         keys = parts if isinstance(parts, dict) else range(len(parts))

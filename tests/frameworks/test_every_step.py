@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import random
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,13 @@ from unittest import mock
 import pytest
 import torch
 import trainers
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from flytekitplugins_elastic import ElasticSampler, checkpoint, progress, resumable
 from flytekitplugins_elastic.checkpoint.client import filler
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import lightning_trainer, saver, transformers_trainer
+from flytekitplugins_elastic.frameworks.position import Position
 from flytekitplugins_elastic.progress.counter import RING_SLOTS, ProgressCounter
 from flytekitplugins_elastic.system.memory import memory_file
 
@@ -208,6 +210,24 @@ def test_a_run_that_the_first_release_stored_goes_on(library, base):
     assert (actual, rest["steps"]) == (expected[6:], whole["steps"])
     assert rest.get("loss", 0) == pytest.approx(whole.get("loss", 0), rel=1e-4)
     assert rest.get("best", [0])[0] == pytest.approx(whole.get("best", [0])[0], rel=1e-4)
+
+
+def test_a_resume_restores_a_loaders_generators_and_epoch_and_no_other_number():
+    def loader(rank, ranks):
+        dataset = trainers.Tokens(8 * ranks)
+        dataset.rng = random.Random(rank)
+        return DataLoader(dataset, ranks, sampler=DistributedSampler(dataset, ranks, rank))
+
+    before, after = loader(0, 1), loader(1, 2)
+    before.sampler.set_epoch(3)
+    Position(after, 2, ahead=0).resume(Position(before, 1, ahead=0).state(None), is_own=False)
+    assert (after.sampler.epoch, after.dataset.rng.random()) == (3, before.dataset.rng.random())
+    assert (after.sampler.rank, after.sampler.num_replicas, after.batch_sampler.batch_size, len(after.dataset)) == (
+        1,
+        2,
+        2,
+        16,
+    )
 
 
 def test_saves_come_as_often_as_asked(monkeypatch):
