@@ -171,7 +171,7 @@ def test_a_kernel_that_fails_after_the_function_has_returned_fails_the_worker():
             raise RuntimeError(f"a queued kernel failed on GPU {device}")
 
         vars(torch.cuda).update(is_initialized=lambda: True, device_count=lambda: 2, synchronize=synchronize)
-        torch.cuda.memory_reserved = lambda device: device
+        torch.cuda.max_memory_reserved = lambda device: device
         return 1
 
     with pytest.raises(WorkerFailedError, match="a queued kernel failed on GPU 1"):

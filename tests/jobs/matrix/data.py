@@ -97,6 +97,10 @@ class CountsItsEpochs(Sampler):
         return iter(np.roll(self.rng.permutation(size()), self.epoch).tolist())
 
 
+class Batches(data.BatchSampler):
+    """Under DDP, Lightning drops a batch sampler of torch's own class."""
+
+
 def seeded():
     return torch.Generator().manual_seed(3)
 
@@ -118,7 +122,7 @@ SAMPLERS = {
     "WeightedRandomSampler": with_sampler(lambda: data.WeightedRandomSampler(range(1, size() + 1), size())),
     "DistributedSampler": with_sampler(lambda: data.DistributedSampler(range(size()), ranks(), rank())),
     "BatchSampler": lambda **options: DataLoader(
-        Augmented(), batch_sampler=data.BatchSampler(data.RandomSampler(range(size())), BATCH, False), **options
+        Augmented(), batch_sampler=Batches(data.RandomSampler(range(size())), BATCH, False), **options
     ),
 }
 """All of torch's."""
