@@ -22,6 +22,7 @@ def test_an_older_library(name):
     library, matrix = package.removeprefix("pytorch_"), Path(__file__).with_name("test_matrix.py")
     env = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}", "LIBRARIES": library}
     env |= {"LIGHTNING_PACKAGE": package} if package == "pytorch_lightning" else {}
+    env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The installed huggingface_hub names one that older ones lack.
     test = f"{matrix}::test_a_kill_in_every_step_changes_nothing"
     if ALL:
         env, tests = env | {"SAMPLE": "2", "SEED": name}, [test]
@@ -29,4 +30,8 @@ def test_an_older_library(name):
         env, tests = env | {"ALL_FRAMEWORKS": "1"}, [f"{test}[{library}: {case}]" for case in IN_EVERY_RUN[library]]
     program = f"import sys, pytest, {package}; assert {package}.__file__.startswith(sys.argv[1]); "
     program += "sys.exit(pytest.main(sys.argv[2:]))"
-    subprocess.run([sys.executable, "-c", program, folder, "-q", "-p", "no:cacheprovider", *tests], env=env, check=True)
+    subprocess.run(
+        [sys.executable, "-c", program, folder, "-q", "-p", "no:cacheprovider", "-p", "pytest_timeout", *tests],
+        env=env,
+        check=True,
+    )
