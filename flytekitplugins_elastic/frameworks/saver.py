@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..checkpoint.client.fingerprint import is_compared
 from ..checkpoint.client.session import current_session
 from ..engine.worker.failures import SetupError
 from ..system import cuda
@@ -96,7 +97,7 @@ class Saver:
         )
         self._pace = Pace(**head.get("pace", {}))
         self._last: tuple[int, float] | None = None
-        self._cost = 0.0
+        self._cost, self._saves = 0.0, 0
 
     def load(self, into: dict[str, Any]) -> None:
         self._session.load_keys(into)
@@ -149,8 +150,10 @@ class Saver:
         state = snapshot.shared | {"resumable": head, "ranks": ranks.gather(packed, size), "files": self.files.contents}
         self._session.save(state, step, snapshot.per_rank, uncompared=_UNCOMPARED)
         self.step, self._last = step, (step, time.perf_counter())
-        self._cost = self._last[1] - began
-        logger.debug("saved step %d in %.1f ms: the next in %d steps", step, 1000 * self._cost, self._pace.interval)
+        self._saves, seconds = self._saves + 1, self._last[1] - began
+        # The few saves at which the ranks' states are compared cost several times what the others do.
+        self._cost = 0.0 if is_compared(self._saves) else seconds
+        logger.debug("saved step %d in %.1f ms: the next in %d steps", step, 1000 * seconds, self._pace.interval)
 
 
 def may_stop_on_sigterm() -> bool:
