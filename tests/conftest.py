@@ -15,6 +15,11 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 gc.set_threshold(200_000)  # As in tests/startup.
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest come first, so that none of them is left to run alone at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_cuda.py", "test_docs.py", "test_examples.py"))
+
+
 def pytest_collection_finish():
     gc.freeze()
 

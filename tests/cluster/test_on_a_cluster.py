@@ -23,6 +23,7 @@ def kube(network, tmp_path):
         yield server
 
 
+@pytest.mark.long
 def test_the_cases_of_cluster_test(kube, network, tmp_path):
     with Minio(tmp_path, network.address) as minio, contextlib.ExitStack() as stack:
         backend = stack.enter_context(contextlib.closing(FlyteBackend(tmp_path, network, minio)))

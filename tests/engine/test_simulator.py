@@ -42,6 +42,11 @@ def with_bug(module, right, wrong):
     return {module.__name__.rpartition(".")[2]: broken}
 
 
+def rare(*bug):
+    """Only one schedule in hundreds shows it."""
+    return pytest.param(*bug, marks=pytest.mark.long)
+
+
 @pytest.mark.parametrize(
     ("module", "right", "wrong", "complaint"),
     [
@@ -55,11 +60,16 @@ def with_bug(module, right, wrong):
         (node, 'io.Exit("evicted"), flush=True', 'io.Exit("evicted")', "takes its checkpoint with it"),
         (node, "            self._remind()\n", "", "a long wait says nothing"),
         (node, "if view.is_eviction else", "if False else", "no grace in an eviction"),
-        (leader, "members, cut_off = self.nodes.connected(ready)", "members, cut_off = ready, []", "link that is down"),
-        (leader, "is_in_the_way and rules.may_resign", "False", "a job that could go on"),
+        rare(
+            leader,
+            "members, cut_off = self.nodes.connected(ready)",
+            "members, cut_off = ready, []",
+            "link that is down",
+        ),
+        rare(leader, "is_in_the_way and rules.may_resign", "False", "a job that could go on"),
         (leader, "if self._awaits_gpu_memory():", "if False:", "does not wait for a node to free its memory"),
         (leader, '.device == "cpu" and', '.device == "none" and', "CPU workers join a GPU job"),
-        (election, 'self._has_lasted(f"bid {entry.index}", BID_STANDS)', "False", "could go on|without end"),
+        rare(election, 'self._has_lasted(f"bid {entry.index}", BID_STANDS)', "False", "could go on|without end"),
         (placement, "self.ranks_of((node - 1) %", "self.ranks_of((node + 1) %", "a copied step is lost with one node"),
     ],
     ids=[
