@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,8 @@ _ENTRY = struct.Struct("4Q")
 """Which batch of which run it is, and a digest of each of `_SUBJECTS`."""
 _SUBJECTS = ("its batch", "its learning rates", "the parameters that train")
 _WHOLE, _SAMPLES, _ITEMS = 16384, 256, 64
+_SEQUENCES = list, tuple
+_CONTAINERS = dict, *_SEQUENCES, Mapping
 _MOST_RANKS = 1 << 20
 
 
@@ -41,12 +42,10 @@ class Trace:
     def note(self, step: int, batches: Iterable[int], optimizers: Iterable[Any]) -> None:
         """Before a batch is trained. `step` is the one that it belongs to, counted from 1."""
         rates = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
-        digests = (
-            hash((*batches,)) % 2**64,
-            hash((*(float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)),)) % 2**64,
-            xxhash.xxh3_64_intdigest(bytes([parameter.requires_grad for parameter in self.parameters])),
-        )
-        if (earlier := self._earlier()) is None:
+        readable = [float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)]
+        trained = bytes([parameter.requires_grad for parameter in self.parameters])
+        digests = hash(tuple(batches)) % 2**64, hash(tuple(readable)) % 2**64, xxhash.xxh3_64_intdigest(trained)
+        if (earlier := self._earlier() if self._is_open else None) is None:
             _ENTRY.pack_into(self._memory, self._place, self._tag, *digests)
         elif self._difference is None:
             self._compared = [*self._compared[:1], step]
@@ -113,13 +112,13 @@ def _feed(digest: Any, value: Any, depth: int) -> None:
         if not value.dtype.hasobject:
             sample = value if value.nbytes <= _WHOLE else value.flat[:: value.size // _SAMPLES | 1]
             digest.update(sample.tobytes())
+    elif depth and isinstance(value, _CONTAINERS):
+        # By key, since a dict that was built from a set has another order in each process.
+        items = value[:_ITEMS] if isinstance(value, _SEQUENCES) else [value[key] for key in sorted(value, key=str)]
+        for item in items:
+            _feed(digest, item, depth - 1)
     elif isinstance(value, str | bytes | int | float):
         digest.update(ascii(value[:_WHOLE] if isinstance(value, str | bytes) else value).encode())
-    elif depth:
-        # By key, since a dict that was built from a set has another order in each process.
-        items = [value[key] for key in sorted(value, key=str)] if isinstance(value, Mapping) else value
-        for item in islice(items if isinstance(items, list | tuple) else (), _ITEMS):
-            _feed(digest, item, depth - 1)
 
 
 def _readable(tensor: torch.Tensor) -> Any:
