@@ -4,16 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-DATASETS = "datasets==4.4.*"
-"""It goes with the older releases of huggingface_hub."""
+DATASETS, KERNELS = "datasets==4.4.*", "kernels==0.11.*"
+"""The installed ones do not work with these releases."""
 OLDEST = {
     "transformers-4.57": ["transformers==4.57.1", "huggingface_hub==0.36.*", "tokenizers==0.22.*", DATASETS],
     "pytorch_lightning-2.5": ["pytorch-lightning==2.5.0.post0"],
 }
 BETWEEN = {
     # Its loop has a method for an epoch since 5.3, and counts a resumed run's steps since 5.17.
-    "transformers-5.0": ["transformers==5.0.0", "huggingface_hub==1.*", "tokenizers==0.22.*", DATASETS],
-    "transformers-5.3": ["transformers==5.3.0", "huggingface_hub==1.*", "tokenizers==0.22.*", DATASETS],
+    "transformers-5.0": ["transformers==5.0.0", "huggingface_hub==1.*", "tokenizers==0.22.*", DATASETS, KERNELS],
+    "transformers-5.3": ["transformers==5.3.0", "huggingface_hub==1.*", "tokenizers==0.22.*", DATASETS, KERNELS],
     "transformers-5.16": ["transformers==5.16.1", "huggingface_hub==1.*", "tokenizers==0.23.*", DATASETS],
     "lightning-2.5.0": ["lightning==2.5.0.post0"],
     "lightning-2.5.6": ["lightning==2.5.6"],
