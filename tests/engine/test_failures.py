@@ -174,7 +174,7 @@ def test_a_kernel_that_fails_after_the_function_has_returned_fails_the_worker():
         torch.cuda.max_memory_reserved = lambda device: device
         return 1
 
-    with pytest.raises(WorkerFailedError, match="a queued kernel failed on GPU 1"):
+    with pytest.raises(WorkerFailedError, match="a queued kernel failed on GPU cuda:1"):
         enqueue()
 
 
