@@ -17,6 +17,7 @@ from flytekitplugins_elastic.checkpoint.format.location import BlobLocation, Cla
 from flytekitplugins_elastic.checkpoint.server import claim, service
 
 
+@pytest.mark.long
 def test_ctrl_c_and_a_second_run_go_on_and_a_rival_is_refused(tmp_path):
     source = """
         import torch.distributed as dist

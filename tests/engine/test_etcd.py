@@ -38,6 +38,7 @@ def keys(etcd):
     return etcd.ctl("get", "--prefix", "", "--keys-only").split()
 
 
+@pytest.mark.long
 def test_neither_etcds_troubles_nor_the_loss_of_worker_0_stop_the_job(etcd, tmp_path, network):
     script = script_on(etcd, tmp_path / "job", network, "1:2")
     with script.job as job:
@@ -86,6 +87,7 @@ def test_jobs_and_attempts_share_etcd_and_leave_no_keys_even_when_killed(etcd, t
     wait_for(lambda: not keys(etcd), "the leases to run out")
 
 
+@pytest.mark.long
 def test_plain_torchrun_trains_and_recovers(tmp_path):
     source = """
         import os, torch, torch.distributed as dist

@@ -21,6 +21,7 @@ def others(pods, *gone):
     return [number for number in pods if number not in gone]
 
 
+@pytest.mark.long
 def test_the_job_outlives_one_host_after_another(new_job):
     script, job = new_job("1:3", max_restarts=1)
     job.start(resolvable=False)
@@ -57,6 +58,7 @@ def test_the_job_outlives_one_host_after_another(new_job):
     assert job.stored_files == ["outputs.pb"]
 
 
+@pytest.mark.long
 def test_a_partition_leaves_the_job_with_one_side(new_job, network, tmp_path):
     with Minio(tmp_path, network.address) as minio:
         bucket, s3 = minio.new_bucket(), minio.client()

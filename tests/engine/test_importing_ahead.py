@@ -113,6 +113,7 @@ def test_a_variable_that_differs_between_ranks_reaches_the_library(rounds, caplo
     assert caplog.text.count("rank 1 sets COLOUR before it imports plain") == 1
 
 
+@pytest.mark.long
 def test_a_script_that_starts_cold_restarts_warm(rounds, caplog):
     *_, last = rounds("""
         was_loaded = "torch" in sys.modules
@@ -124,6 +125,7 @@ def test_a_script_that_starts_cold_restarts_warm(rounds, caplog):
     assert caplog.text.count("sets OMP_NUM_THREADS before it imports torch") == 1
 
 
+@pytest.mark.long
 def test_a_variable_that_comes_after_the_process_group_costs_a_round_and_no_restart(rounds, caplog):
     first, last = rounds("""
         import torch.distributed as dist

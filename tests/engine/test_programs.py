@@ -172,6 +172,7 @@ def test_sigterm_gives_workers_their_grace_period(tmp_path):
         assert "saved" in program.finish(status=143)
 
 
+@pytest.mark.long
 def test_the_logged_line_adds_a_node(tmp_path):
     source = """
         @task(task_config=Elastic(nnodes="1:2"))

@@ -224,6 +224,7 @@ def test_a_stores_own_clients_are_not_strangers(monkeypatch):
 @pytest.mark.parametrize(
     "joined", [pytest.param(False, marks=pytest.mark.long), True], ids=["stdout", "stdout and stderr"]
 )
+@pytest.mark.long
 def test_output_that_nobody_reads_stops_nothing(tmp_path, joined):
     source = """
         @task(task_config=Elastic(nproc_per_node=2, max_restarts=1))
@@ -270,6 +271,7 @@ def test_a_slow_reader_loses_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize(("method", "restarts"), [("warm", 10), pytest.param("spawn", 1, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_restarts_leave_no_folders(tmp_path, method, restarts):
     source = f"""
         import glob, json

@@ -234,6 +234,7 @@ def test_awkward_results_travel_and_other_ranks_need_not():
     assert type(model) is torch.nn.Linear
 
 
+@pytest.mark.long
 def test_a_result_over_two_gigabytes():
     @task(task_config=TWO)
     def large() -> torch.Tensor:

@@ -66,6 +66,7 @@ def test_a_notebook_with_types_defined_in_cells():
     assert "return 6 // x" in "".join(printed)
 
 
+@pytest.mark.long
 def test_a_breakpoint_on_rank_0_at_a_terminal(tmp_path):
     source = """
         @task(task_config=Elastic(nproc_per_node=2))
@@ -104,6 +105,7 @@ def preloading(tmp_path, monkeypatch):
     return make
 
 
+@pytest.mark.long
 def test_a_preloaded_library_is_imported_again_when_a_variable_that_it_read_changes(preloading, monkeypatch):
     look = preloading("VALUE = f\"{os.getenv('COLOUR')} {os.getpid()}\"")
     first = look()

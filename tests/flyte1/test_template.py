@@ -129,6 +129,7 @@ def overridden(large: bool = True) -> tuple[int, int, list[int], int]:
     return first, branch, loop, size()
 
 
+@pytest.mark.long
 def test_an_override_applies_to_its_node_alone_locally():
     assert overridden() == overridden(large=False) == (3, 2, [2, 4], 2)
     assert size() == 2

@@ -175,6 +175,7 @@ def test_process_1_heeds_sigterm_while_it_imports(start_pod, monkeypatch):
     assert pod.process.wait(20) == 143
 
 
+@pytest.mark.long
 def test_an_embedded_etcd_takes_a_second_agent(tmp_path):
     require("etcd")
     with programs.Program(*RUN, "--nnodes=2", "--with-etcd", "train.py", "--with-etcd") as first:
