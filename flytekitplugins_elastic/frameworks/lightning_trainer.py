@@ -23,16 +23,17 @@ from .lightning_checkpoint import LightningCheckpoint
 from .lightning_files import BestCheckpoints, Loggers
 from .lightning_loaders import Loaders, Moment, moment_of, reliving, restore_data_module
 from .lightning_strategy import fit_to_the_job, refuse_strategy
+from .options import DEFAULTS, RunOptions
 from .patches import Method, class_names, do_nothing, refuse, refuse_optimizers, replaced, wrap, wrapped
 from .position import Position
 from .saver import Saver, Snapshot, may_stop_on_sigterm
 
 
-def make_resumable(trainer: Any, every: int | None = None) -> Any:
+def make_resumable(trainer: Any, options: RunOptions = DEFAULTS) -> Any:
     if "fit" not in vars(trainer):
         refuse_strategy(trainer.strategy)
         fit_to_the_job(trainer)
-        wrap(trainer, "fit", partial(_fit, trainer, every))
+        wrap(trainer, "fit", partial(_fit, trainer, options))
     return trainer
 
 
@@ -42,12 +43,12 @@ def _package_of(trainer: Any) -> Any:
     return sys.modules[library.__module__.removesuffix(".trainer.trainer")]
 
 
-def _fit(trainer: Any, every: int | None, fit: Method, *args: Any, **kwargs: Any) -> Any:
+def _fit(trainer: Any, options: RunOptions, fit: Method, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(fit).bind(*args, **kwargs)
     if "dataloader_iter" in inspect.signature(call.args[0].training_step).parameters:
         refuse("a training_step that takes dataloader_iter", "let it take a batch")
     with contextlib.ExitStack() as stack:
-        run = type("Resumable", (_Run, _package_of(trainer).Callback), {})(trainer, Saver("lightning", every), stack)
+        run = type("Resumable", (_Run, _package_of(trainer).Callback), {})(trainer, Saver("lightning", options), stack)
         trainer.callbacks.insert(0, run)
         stack.callback(lambda: trainer.callbacks.remove(run))
         if run.resumed and "ckpt_path" in call.arguments:

@@ -6,11 +6,13 @@ import os
 import sys
 from typing import Any
 
+from .options import DEFAULTS, RunOptions
+
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _OLDEST = {"transformers": "4.57", **dict.fromkeys(_LIGHTNING, "2.5")}
 
 
-def resumable(trainer: Any, *, every: int | None = None) -> Any:
+def resumable(trainer: Any, *, name: str | None = None, every: int | None = None, hold_batch: bool = True) -> Any:
     """Makes a Transformers or Lightning `Trainer` save as it trains and resume after any fault, and returns it.
 
     It saves as often as costs under 2% of the time, or else after `every` steps.
@@ -23,20 +25,22 @@ def resumable(trainer: Any, *, every: int | None = None) -> Any:
 
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(trainer).__mro__}
     is_in_task = ADDRESS_VARIABLE in os.environ
-    if every is not None and (type(every) is not int or every < 1):
-        raise ValueError(f"every={every!r} is not valid: use a number of steps, 1 or more.")
+    options = RunOptions(every=every, name=name, hold_batch=hold_batch)
     for package in _OLDEST.keys() & {package for package, _ in kinds}:
         require_version(package, sys.modules[package].__version__, _OLDEST[package])
     if ("transformers", "Trainer") in kinds:
         from . import transformers_trainer
 
-        return transformers_trainer.make_resumable(trainer, every) if is_in_task else trainer
+        return transformers_trainer.make_resumable(trainer, options) if is_in_task else trainer
     if any((package, "Trainer") in kinds for package in _LIGHTNING):
         from . import lightning_trainer
 
-        return lightning_trainer.make_resumable(trainer, every) if is_in_task else trainer
-    if every is not None:
-        raise TypeError("`every` is for a Trainer. In a loop of your own, call checkpoint.save as often as you like.")
+        return lightning_trainer.make_resumable(trainer, options) if is_in_task else trainer
+    if options != DEFAULTS:
+        raise TypeError(
+            "`name`, `every` and `hold_batch` are for a Trainer. In a loop of your own, call checkpoint.save as often "
+            "as you like."
+        )
     if ("accelerate", "Accelerator") in kinds:
         from .accelerator import AcceleratorState
 

@@ -18,6 +18,7 @@ from ..system import cuda
 from ..system.log import logger
 from . import ranks
 from .kept_files import KeptFiles
+from .options import RunOptions
 from .patches import refuse
 from .trace import Trace
 
@@ -69,11 +70,11 @@ class Snapshot:
 
 
 class Saver:
-    def __init__(self, library: str, every: int | None) -> None:
+    def __init__(self, library: str, options: RunOptions) -> None:
         global _has_trained
         if _has_trained:  # After a restart, the first would resume from the second's step.
             refuse("a second training run in one task", "give each run a task of its own")
-        _has_trained, self._library, self._every, self._session = True, library, every, current_session()
+        _has_trained, self._library, self.options, self._session = True, library, options, current_session()
         saved = self._session.load_keys({"resumable": {}, "ranks": None})
         if saved is not None and saved["resumable"].get("library") != library:
             raise SetupError(
@@ -115,7 +116,7 @@ class Saver:
     def is_due(self, step: int) -> bool:
         """The step that a worker starts from is saved already, or needs no saving."""
         self._last = self._last or (step, time.perf_counter())
-        return step - self._last[0] >= (self._every or self._pace.interval)
+        return step - self._last[0] >= (self.options.every or self._pace.interval)
 
     def save_the_start(self) -> None:
         """Of the run's loggers alone, so that a restart before the first save opens the same ones."""

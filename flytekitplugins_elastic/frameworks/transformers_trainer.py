@@ -23,6 +23,7 @@ from transformers.trainer_callback import ExportableState
 from ..checkpoint.format.classes import is_stateful
 from ..progress import heartbeat, log_metrics, scalars_in
 from . import adapters, ddp, generators, prepared_loaders, trainable
+from .options import DEFAULTS, RunOptions
 from .patches import Method, refuse, refuse_optimizers, replaced, wrap, wrapped
 from .position import Position
 from .saver import Saver, Snapshot, may_stop_on_sigterm
@@ -40,24 +41,24 @@ _COUNTERS = (
 )
 
 
-def make_resumable(trainer: Any, every: int | None = None) -> Any:
+def make_resumable(trainer: Any, options: RunOptions = DEFAULTS) -> Any:
     if trainer.args.deepspeed:
         refuse("DeepSpeed")
     prepared_loaders.refuse_setup(trainer.accelerator)
     if trainer.args.auto_find_batch_size:
         refuse("auto_find_batch_size", "set per_device_train_batch_size")
     if "train" not in vars(trainer):
-        wrap(trainer, "train", partial(_train, trainer, every))
+        wrap(trainer, "train", partial(_train, trainer, options))
     return trainer
 
 
 def _train(
-    trainer: Any, every: int | None, train: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    trainer: Any, options: RunOptions, train: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     if kwargs.get("trial") or any(args[:1]):
         refuse("hyperparameter_search", "give each trial a task of its own")
     with contextlib.ExitStack() as stack:
-        run = _Run(trainer, Saver("transformers", every), stack, bool(resume_from_checkpoint))
+        run = _Run(trainer, Saver("transformers", options), stack, bool(resume_from_checkpoint))
         trainer.callback_handler.callbacks.insert(0, run)
         stack.callback(trainer.pop_callback, run)
         return train(None if run.resumed else resume_from_checkpoint, *args, **kwargs)

@@ -18,6 +18,7 @@ from flytekitplugins_elastic import ElasticSampler, checkpoint, progress, resuma
 from flytekitplugins_elastic.checkpoint.client import filler
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import lightning_trainer, saver, transformers_trainer
+from flytekitplugins_elastic.frameworks.options import RunOptions
 from flytekitplugins_elastic.frameworks.position import Position
 from flytekitplugins_elastic.progress.counter import RING_SLOTS, ProgressCounter
 from flytekitplugins_elastic.system.memory import memory_file
@@ -233,7 +234,7 @@ def test_a_resume_restores_a_loaders_generators_and_epoch_and_no_other_number():
 def test_saves_come_as_often_as_asked(monkeypatch):
     saved, save = [], saver.Saver.save
     monkeypatch.setattr(saver.Saver, "save", lambda *args, **options: saved.append(args[1]) or save(*args, **options))
-    trainers.with_lightning(partial(lightning_trainer.make_resumable, every=4), never, size=12)
+    trainers.with_lightning(partial(lightning_trainer.make_resumable, options=RunOptions(every=4)), never, size=12)
     assert saved == [4, 8, 9]
     with pytest.raises(ValueError, match="every=0 is not valid"):
         trainers.with_lightning(partial(resumable, every=0), never)
