@@ -25,8 +25,8 @@ from .format.builder import tag_of
 from .format.location import any_filesystem
 from .format.manifest import Manifest
 from .format.messages import CheckpointError, FindStep, Key, Resume
-from .server.blob import BlobStore
-from .server.catalog import Catalog, read_manifest, steps_at
+from .server.blob.catalog import Catalog, read_manifest, steps_at
+from .server.blob.store import BlobStore
 
 
 def describe(source: str) -> list[dict[str, Any]]:

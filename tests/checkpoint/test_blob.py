@@ -17,7 +17,7 @@ from states import assert_same, everything
 
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation, UploadPolicy
 from flytekitplugins_elastic.checkpoint.format.manifest import PIECE_SIZE
-from flytekitplugins_elastic.checkpoint.server import blob
+from flytekitplugins_elastic.checkpoint.server.blob import store as blob
 
 
 class Watched:

@@ -17,7 +17,7 @@ from checkpoint_servers import (
 from servers import wait_for
 
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
-from flytekitplugins_elastic.checkpoint.server.buffers import CHEAP_PART
+from flytekitplugins_elastic.checkpoint.server.memory.pool import CHEAP_PART
 
 LARGE = 2 * CHEAP_PART
 

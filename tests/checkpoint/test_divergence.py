@@ -12,7 +12,7 @@ from servers import wait_for
 from flytekitplugins_elastic.checkpoint.format import layout
 from flytekitplugins_elastic.checkpoint.format.nans import Finiteness, scan
 from flytekitplugins_elastic.checkpoint.format.tree import Flat
-from flytekitplugins_elastic.checkpoint.server.buffers import Buffer
+from flytekitplugins_elastic.checkpoint.server.memory.buffer import Buffer
 
 MASK = torch.full((3, 3), -math.inf).triu(1)
 

@@ -11,7 +11,7 @@ from flytekit import FlyteDirectory, FlyteFile, task
 from flytekitplugins_elastic import Elastic
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation, Claimant, copy_to_disk
 from flytekitplugins_elastic.checkpoint.format.messages import CheckpointError
-from flytekitplugins_elastic.checkpoint.server.blob import BlobStore
+from flytekitplugins_elastic.checkpoint.server.blob.store import BlobStore
 
 LOOKALIKES = ["exp[1]", "exp?", "exp1#%32"]
 

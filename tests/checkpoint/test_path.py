@@ -14,7 +14,8 @@ from programs import Program, write
 
 from flytekitplugins_elastic import Elastic, WorkerFailedError, checkpoint
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation, Claimant
-from flytekitplugins_elastic.checkpoint.server import claim, service
+from flytekitplugins_elastic.checkpoint.server import service
+from flytekitplugins_elastic.checkpoint.server.blob import claim
 
 
 @pytest.mark.long

@@ -21,8 +21,8 @@ from flytekitplugins_elastic.checkpoint.format.messages import (
     Version,
 )
 from flytekitplugins_elastic.checkpoint.format.tree import Flat
-from flytekitplugins_elastic.checkpoint.server.buffers import Buffer
-from flytekitplugins_elastic.checkpoint.server.link import Link
+from flytekitplugins_elastic.checkpoint.server.memory.buffer import Buffer
+from flytekitplugins_elastic.checkpoint.server.peers.link import Link
 
 
 @pytest.fixture

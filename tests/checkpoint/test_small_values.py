@@ -17,7 +17,7 @@ from states import assert_same, everything
 
 from flytekitplugins_elastic import Elastic, checkpoint
 from flytekitplugins_elastic.checkpoint.format.messages import CheckpointError, Greet
-from flytekitplugins_elastic.checkpoint.server import comparer
+from flytekitplugins_elastic.checkpoint.server.steps import comparer
 
 
 @dataclass

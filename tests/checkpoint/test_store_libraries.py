@@ -8,7 +8,7 @@ import pytest
 
 from flytekitplugins_elastic.checkpoint.format.manifest import PIECE_SIZE
 from flytekitplugins_elastic.checkpoint.format.messages import CheckpointError, StoreOutageError
-from flytekitplugins_elastic.checkpoint.server.blob import BlobStore
+from flytekitplugins_elastic.checkpoint.server.blob.store import BlobStore
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from simulator import simulate
 
-from flytekitplugins_elastic.checkpoint.server import placement
+from flytekitplugins_elastic.checkpoint.server.memory import placement
 from flytekitplugins_elastic.engine.protocol import election, leader, node
 
 SCHEDULES = 2000

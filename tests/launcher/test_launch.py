@@ -14,7 +14,7 @@ import pytest
 from servers import require
 from testbed import Pod
 
-from flytekitplugins_elastic.checkpoint.server import blob
+from flytekitplugins_elastic.checkpoint.server.blob import store as blob
 from flytekitplugins_elastic.launcher import job
 from flytekitplugins_elastic.launcher.main import main
 

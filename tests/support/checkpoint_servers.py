@@ -14,8 +14,8 @@ from flytekitplugins_elastic.checkpoint.client.connection import Client
 from flytekitplugins_elastic.checkpoint.client.session import Session
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation, UploadPolicy
 from flytekitplugins_elastic.checkpoint.format.messages import Greet
-from flytekitplugins_elastic.checkpoint.server import comparer
 from flytekitplugins_elastic.checkpoint.server.server import CheckpointServer
+from flytekitplugins_elastic.checkpoint.server.steps import comparer
 
 
 def in_folder(folder, previous=None, claimant=None):

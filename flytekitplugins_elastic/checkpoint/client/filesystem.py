@@ -19,7 +19,7 @@ from fsspec.utils import stringify_path
 from ...system.log import logger
 from ...system.memory import OwnOffset, memory_file
 from ..format.messages import CheckpointError, DeleteFile, FileInfo, ListFiles, NoteDrafts, OpenFile, PutFile
-from ..server.buffers import require_memory
+from ..server.memory.buffer import require_memory
 from .connection import current_client
 from .unwinding import is_unwinding
 

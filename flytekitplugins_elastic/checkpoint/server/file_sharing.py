@@ -15,8 +15,8 @@ from ...system.threads import together
 from ..format.messages import CheckpointError, FileInfo, ListFiles
 from .files import Index
 from .node import NodeCheckpoints, RoundState
-from .peer_messages import NoteKeepers, PullFiles
-from .peers import RETRY_PAUSE, SHORT_TIMEOUT, PeerError, Team
+from .peers.messages import NoteKeepers, PullFiles
+from .peers.team import RETRY_PAUSE, SHORT_TIMEOUT, PeerError, Team
 
 COPY_PATIENCE = 60.0
 """For a keeper that does not answer. A lost node ends the round sooner."""

@@ -12,9 +12,9 @@ import msgspec
 import xxhash
 
 from ..format.messages import CheckpointError, FileInfo
-from .buffers import Buffer, require_memory
-from .link import Link
-from .peer_messages import FetchFile, FileStock
+from .memory.buffer import Buffer, require_memory
+from .peers.link import Link
+from .peers.messages import FetchFile, FileStock
 
 Index = dict[str, FileInfo]
 

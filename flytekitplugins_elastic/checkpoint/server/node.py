@@ -12,15 +12,15 @@ from typing import Any, Literal, TypeVar
 from ...system.threads import start_task, within
 from ..format.location import BlobLocation, any_filesystem
 from ..format.messages import CheckpointError, Key, Step, Version
-from .blob import BlobStore
-from .buffers import BufferPool
-from .catalog import Catalog
-from .claim import Claim
-from .digests import Digest
+from .blob.catalog import Catalog
+from .blob.claim import Claim
+from .blob.pieces import Pieces
+from .blob.store import BlobStore
 from .files import Files
-from .peer_messages import Opening
-from .peers import Peers
-from .pieces import Pieces
+from .memory.digests import Digest
+from .memory.pool import BufferPool
+from .peers.messages import Opening
+from .peers.team import Peers
 
 T = TypeVar("T")
 

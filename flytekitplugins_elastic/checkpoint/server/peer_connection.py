@@ -9,17 +9,17 @@ from typing import Any
 from ...system.threads import in_thread, together
 from ..format import layout
 from ..format import messages as m
-from . import copier, divergence, opening
-from . import peer_messages as p
-from .buffers import Buffer
 from .files import Files
-from .holds import hold_parts
-from .link import Link
-from .peers import SHORT_TIMEOUT
+from .memory.buffer import Buffer
+from .peers import messages as p
+from .peers.link import Link
+from .peers.team import SHORT_TIMEOUT
 from .service import RoundService, Service
-from .step_upload import inspect
+from .steps import copier, divergence, opening
+from .steps.holds import hold_parts
+from .steps.step_upload import inspect
+from .steps.uploader import Uploader
 from .stored_files import hold_files, upload_file
-from .uploader import Uploader
 
 
 class PeerConnection(contextlib.AsyncExitStack):

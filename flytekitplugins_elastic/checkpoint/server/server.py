@@ -23,11 +23,11 @@ from ...system.sockets import listen
 from ...system.threads import LoopThread
 from ..format.location import BlobLocation, UploadPolicy
 from ..format.messages import WorkerRequest
-from .listener import Listener
 from .node import NewsCallback, NodeCheckpoints
 from .peer_connection import PeerConnection
-from .peer_messages import Inventory, PeerRequest
-from .peers import Peer, Peers
+from .peers.listener import Listener
+from .peers.messages import Inventory, PeerRequest
+from .peers.team import Peer, Peers
 from .service import Service
 from .worker_connection import WorkerConnection
 

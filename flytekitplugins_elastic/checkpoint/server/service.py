@@ -11,15 +11,15 @@ from ...system.log import logger
 from ...system.threads import start_task
 from ..format.location import BlobLocation, UploadPolicy
 from ..format.messages import CheckpointError
-from . import copier, divergence, opening
-from .claim import RENEWAL_INTERVAL, Claim
-from .comparer import Comparer
+from .blob.claim import RENEWAL_INTERVAL, Claim
 from .file_sharing import FileSharing
 from .node import NodeCheckpoints, RoundState
-from .peer_messages import AskOpening, Opening
-from .peers import PEER_TIMEOUT, Peers
-from .restore import Restore
-from .uploader import Uploader
+from .peers.messages import AskOpening, Opening
+from .peers.team import PEER_TIMEOUT, Peers
+from .steps import copier, divergence, opening
+from .steps.comparer import Comparer
+from .steps.restore import Restore
+from .steps.uploader import Uploader
 
 RENEWERS = 3
 """So many nodes renew the job's claim, so that it outlives any one of them."""

@@ -16,13 +16,13 @@ from ...system.threads import together
 from ..format import manifest
 from ..format.manifest import FORMAT, CorruptError, FileIndex, piece_count, piece_uri
 from ..format.messages import CheckpointError, FileInfo, StoredFile
-from .blob import BlobStore, patiently
-from .buffers import Buffer
-from .catalog import Attempts, Catalog
+from .blob.catalog import Attempts, Catalog
+from .blob.store import BlobStore, patiently
 from .files import Files, Index, up_to_date
+from .memory.buffer import Buffer
 from .node import NodeCheckpoints
-from .peer_messages import ForgetFiles, HeldFiles, HoldFiles, UploadFile
-from .peers import Team
+from .peers.messages import ForgetFiles, HeldFiles, HoldFiles, UploadFile
+from .peers.team import Team
 
 FILES = "files"
 CALM, CALM_PATIENCE = 0.05, 5.0

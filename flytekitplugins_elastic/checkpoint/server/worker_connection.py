@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from ...system.threads import in_thread
 from ..format import messages as m
-from .buffers import Buffer
-from .digests import digest_of
-from .link import Link
-from .restore import Restore
+from .memory.buffer import Buffer
+from .memory.digests import digest_of
+from .peers.link import Link
 from .service import Service
+from .steps.restore import Restore
 from .stored_files import open_file
 
 SIBLING_TIMEOUT = 600.0

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ...checkpoint.format.location import BlobLocation
 from ...checkpoint.format.messages import CheckpointError
-from ...checkpoint.server.blob import StoreTimeoutError
+from ...checkpoint.server.blob.store import StoreTimeoutError
 from ...checkpoint.server.node import NewsKind, Tier
 from ...checkpoint.server.server import ADDRESS_VARIABLE, CheckpointServer
 from ...system.log import logger

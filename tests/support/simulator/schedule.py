@@ -2,7 +2,7 @@
 
 import random
 
-from flytekitplugins_elastic.checkpoint.server import placement
+from flytekitplugins_elastic.checkpoint.server.memory import placement
 from flytekitplugins_elastic.engine.protocol import election, leader, node
 from flytekitplugins_elastic.engine.protocol import node_io as io
 

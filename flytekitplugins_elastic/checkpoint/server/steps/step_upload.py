@@ -9,19 +9,19 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ...config import LONGEST_WAIT
-from ...system.threads import is_set_within, together
-from ..format import layout
-from ..format.manifest import FORMAT, NO_OUTLINE, Manifest, StoredPart, piece_count, piece_size
-from ..format.messages import Key
-from ..format.nans import scan
-from .buffers import Buffer
+from ....config import LONGEST_WAIT
+from ....system.threads import is_set_within, together
+from ...format import layout
+from ...format.manifest import FORMAT, NO_OUTLINE, Manifest, StoredPart, piece_count, piece_size
+from ...format.messages import Key
+from ...format.nans import scan
+from ..blob.pieces import IN_FLIGHT, hash_pieces
+from ..memory.buffer import Buffer
+from ..node import NodeCheckpoints
+from ..peers.messages import ExpectUpload, Inspect, Inspection, Upload
+from ..peers.team import Team
 from .divergence import judge
 from .holds import HeldStep
-from .node import NodeCheckpoints
-from .peer_messages import ExpectUpload, Inspect, Inspection, Upload
-from .peers import Team
-from .pieces import IN_FLIGHT, hash_pieces
 
 Piece = tuple[Key, int]
 

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
-from ...system.log import logger
-from ..format.inputs import INPUTS_FILE, Input, RunInputs, StoredInputs
-from ..format.manifest import FORMAT, version_in
-from ..format.messages import CheckpointError
-from .blob import BlobStore
+from ....system.log import logger
+from ...format.inputs import INPUTS_FILE, Input, RunInputs, StoredInputs
+from ...format.manifest import FORMAT, version_in
+from ...format.messages import CheckpointError
+from .store import BlobStore
 
 _MOST_SHOWN = 10
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 
 import xxhash
 
-from ..format.messages import Step, Version
-from .buffers import BufferPool
+from ...format.messages import Step, Version
+from .pool import BufferPool
 
 Digest = tuple[Version, int]
 

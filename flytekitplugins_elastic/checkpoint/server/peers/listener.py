@@ -14,10 +14,10 @@ from typing import Any
 
 import msgspec
 
-from ...system.sockets import MAX_STRANGERS, STRANGER_TIMEOUT
-from ...system.threads import start_task
-from ..format.channel import Answer
-from ..format.messages import CheckpointError, StoreOutageError
+from ....system.sockets import MAX_STRANGERS, STRANGER_TIMEOUT
+from ....system.threads import start_task
+from ...format.channel import Answer
+from ...format.messages import CheckpointError, StoreOutageError
 from .link import Link, until_ready
 
 Handler = Callable[[Link], AbstractAsyncContextManager[Callable[[Any], Awaitable[None]]]]

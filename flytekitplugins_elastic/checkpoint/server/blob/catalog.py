@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import xxhash
 
-from ...system.log import logger
-from ...system.threads import together
-from ..format import manifest as files
-from ..format.manifest import (
+from ....system.log import logger
+from ....system.threads import together
+from ...format import manifest as files
+from ...format.manifest import (
     FORMAT,
     MANIFEST,
     PREVIOUS,
@@ -21,8 +21,8 @@ from ..format.manifest import (
     Persisted,
     Previous,
 )
-from ..format.messages import CheckpointError, Step, Version
-from .blob import BATCH, BlobStore
+from ...format.messages import CheckpointError, Step, Version
+from .store import BATCH, BlobStore
 
 KEEP = 3
 PERSISTED = "persisted"

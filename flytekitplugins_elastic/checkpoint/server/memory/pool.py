@@ -7,62 +7,14 @@ so a node holds at most five times its share. The step that is safe on two nodes
 from __future__ import annotations
 
 import contextlib
-import itertools
-import os
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
-from ...system.limits import free_memory
-from ...system.memory import memory_file
-from ..format.messages import SMALL_PART, CheckpointError, Key, Kind, Step
+from ...format.messages import CheckpointError, Key, Kind, Step
+from .buffer import Buffer
 
-HEADROOM = 64 << 20
-"""Memory that is left for the workers, whatever a checkpoint needs."""
 CHEAP_PART = 1 << 20
 """A part up to this size gets another buffer rather than cost a step."""
-_GRANULE = SMALL_PART
-_ids = itertools.count()
-
-
-def require_memory(size: int) -> None:
-    if size > SMALL_PART and size > (free := free_memory()) - HEADROOM:
-        raise CheckpointError(
-            f"A checkpoint needs {size / 2**20:,.0f} MiB more memory, and this node has "
-            f"{max(0, free) / 2**20:,.0f} MiB left. A node keeps up to three copies of replicated state, and five of "
-            "its shards: raise the task's memory limit, or save less."
-        )
-
-
-class Buffer:
-    """Its memory goes with its last reference, so a reader never finds its descriptor closed."""
-
-    def __init__(self, fd: int | None = None) -> None:
-        self.id, self.fd = next(_ids), memory_file("checkpoint") if fd is None else fd
-        self.size, self.is_allocated = 0, False
-        self.key: Key | None = None
-        """None while it is being written, and after a write that was cut short."""
-        self.holders = 0
-        weakref.finalize(self, os.close, self.fd).atexit = False
-
-    @property
-    def step(self) -> Step | None:
-        return self.key.step if self.key else None
-
-    def resize(self, size: int) -> Buffer:
-        capacity, wanted = os.fstat(self.fd).st_size, -(-size // _GRANULE) * _GRANULE
-        if wanted > capacity:
-            require_memory(wanted - capacity)
-            os.ftruncate(self.fd, wanted)
-            self.is_allocated = False
-        self.size = size
-        return self
-
-    def allocate(self) -> None:
-        """Takes the pages now, so that the next check of free memory counts them. It can take seconds."""
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(self.fd, 0, self.size)
-        self.is_allocated = True
 
 
 class BufferPool:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ..format.messages import Key, Step
+from ...format.messages import Key, Step
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,20 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from ...config import LONGEST_WAIT
-from ...system.log import logger
-from ...system.threads import in_thread
-from ..format.location import UploadPolicy
-from ..format.messages import CheckpointError, Step, Version
-from .blob import patiently
-from .catalog import Catalog
-from .files import Index
+from ....config import LONGEST_WAIT
+from ....system.log import logger
+from ....system.threads import in_thread
+from ...format.location import UploadPolicy
+from ...format.messages import CheckpointError, Step, Version
+from ..blob.catalog import Catalog
+from ..blob.store import patiently
+from ..files import Index
+from ..node import NodeCheckpoints, RoundState
+from ..peers.messages import FlushSteps
+from ..peers.team import SHORT_TIMEOUT, PeerError, Team
+from ..stored_files import store_files
 from .holds import HeldStep, hold_newest, hold_step
-from .node import NodeCheckpoints, RoundState
-from .peer_messages import FlushSteps
-from .peers import SHORT_TIMEOUT, PeerError, Team
 from .step_upload import StepUpload
-from .stored_files import store_files
 
 FLUSH_ATTEMPTS = 3
 UPLOAD_PATIENCE = 600.0

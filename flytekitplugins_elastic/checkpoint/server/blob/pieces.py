@@ -10,12 +10,12 @@ from typing import Any
 
 import xxhash
 
-from ...system.memory import OwnOffset
-from ...system.threads import in_thread, together
-from ..format import layout
-from ..format.format_1 import read_torch_file
-from ..format.location import write_whole
-from ..format.manifest import (
+from ....system.memory import OwnOffset
+from ....system.threads import in_thread, together
+from ...format import layout
+from ...format.format_1 import read_torch_file
+from ...format.location import write_whole
+from ...format.manifest import (
     PIECE_SIZE,
     CorruptError,
     FirstManifest,
@@ -25,9 +25,9 @@ from ..format.manifest import (
     piece_size,
     piece_uri,
 )
-from ..format.messages import Key
-from .blob import TRANSFER_TIMEOUT, BlobStore, patiently
-from .buffers import Buffer
+from ...format.messages import Key
+from ..memory.buffer import Buffer
+from .store import TRANSFER_TIMEOUT, BlobStore, patiently
 
 IN_FLIGHT = 4
 """Pieces at a time on each node. Each passes through the agent's own memory."""

@@ -6,12 +6,12 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 
-from ...system.log import logger
-from ..format.messages import CheckpointError, Compare, Fingerprint, Verdict, Version
-from .digests import Digest
-from .node import NodeCheckpoints, RoundState
-from .peer_messages import CompareDigests, Discard, RequireValues
-from .peers import RETRY_PAUSE, SHORT_TIMEOUT, Team
+from ....system.log import logger
+from ...format.messages import CheckpointError, Compare, Fingerprint, Verdict, Version
+from ..memory.digests import Digest
+from ..node import NodeCheckpoints, RoundState
+from ..peers.messages import CompareDigests, Discard, RequireValues
+from ..peers.team import RETRY_PAUSE, SHORT_TIMEOUT, Team
 
 COMPARE_PATIENCE = 5.0
 """How long a rank waits for rank 0's save. After that it goes on unchecked."""

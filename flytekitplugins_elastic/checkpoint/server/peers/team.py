@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...system.threads import together
-from ..format.messages import CheckpointError, Request
+from ....system.threads import together
+from ...format.messages import CheckpointError, Request
+from ..memory.placement import Placement
 from .link import Link
-from .peer_messages import Inventory
-from .placement import Placement
+from .messages import Inventory
 
 PEER_TIMEOUT = 30.0
 """For each read or write. A lost peer ends the round long before."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from msgspec import Raw, Struct
 
-from ..format.messages import (
+from ...format.messages import (
     Compare,
     FileInfo,
     FindStep,
@@ -22,8 +22,8 @@ from ..format.messages import (
     Step,
     Version,
 )
-from ..format.nans import Scan
-from .digests import Digest
+from ...format.nans import Scan
+from ..memory.digests import Digest
 
 
 class Inventory(Struct, frozen=True, array_like=True):

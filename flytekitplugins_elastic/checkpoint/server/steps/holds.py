@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..format.messages import Key, Step
-from .digests import differing, digests_in
-from .node import NodeCheckpoints
-from .peer_messages import HeldParts, Hold, RequireValues
-from .peers import Team
-from .placement import Census
+from ...format.messages import Key, Step
+from ..memory.digests import differing, digests_in
+from ..memory.placement import Census
+from ..node import NodeCheckpoints
+from ..peers.messages import HeldParts, Hold, RequireValues
+from ..peers.team import Team
 
 HOLD_ATTEMPTS = 6
 HOLD_PATIENCE, REPLICA_PATIENCE = 5.0, 0.5

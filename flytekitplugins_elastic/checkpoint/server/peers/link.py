@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import msgspec
 import xxhash
 
-from ...system.memory import map_file
-from ...system.threads import in_thread
-from ..format.channel import LENGTH, Answer, close_all, frame
-from ..format.messages import Request
+from ....system.memory import map_file
+from ....system.threads import in_thread
+from ...format.channel import LENGTH, Answer, close_all, frame
+from ...format.messages import Request
 
 T = TypeVar("T")
 

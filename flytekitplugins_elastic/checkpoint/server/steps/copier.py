@@ -10,15 +10,15 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
-from ...system.log import logger
-from ..format.messages import CheckpointError, Key, Step
-from .file_sharing import FileSharing
+from ....system.log import logger
+from ...format.messages import CheckpointError, Key, Step
+from ..file_sharing import FileSharing
+from ..memory.placement import Census
+from ..node import NodeCheckpoints, RoundState
+from ..peers.link import Link
+from ..peers.messages import AwaitOwnParts, Copied, CopyParts, HeldParts, Hold, Keep
+from ..peers.team import RETRY_PAUSE, SHORT_TIMEOUT, Team
 from .holds import hold_newest
-from .link import Link
-from .node import NodeCheckpoints, RoundState
-from .peer_messages import AwaitOwnParts, Copied, CopyParts, HeldParts, Hold, Keep
-from .peers import RETRY_PAUSE, SHORT_TIMEOUT, Team
-from .placement import Census
 
 QUIET_TROUBLE = 3.0
 """A lost node ends its round sooner than this, and is reported as that."""

@@ -9,11 +9,11 @@ import time
 
 import msgspec
 
-from ...system.log import logger
-from ..format.location import Claimant
-from ..format.messages import CheckpointError
-from .blob import BlobStore, patiently
+from ....system.log import logger
+from ...format.location import Claimant
+from ...format.messages import CheckpointError
 from .run_record import RunRecord
+from .store import BlobStore, patiently
 
 RENEWAL_INTERVAL, LAPSE = 5.0, 20.0
 _NAME = re.compile(r"claim-(\d+)\.json")

@@ -8,17 +8,17 @@ from collections.abc import AsyncIterator
 from functools import cached_property, partial
 from typing import Any
 
-from ...system.log import logger
-from ...system.threads import together
-from ..format import layout
-from ..format.manifest import CorruptError, FirstManifest, Manifest
-from ..format.messages import CheckpointError, FindStep, Key, Outline, Preview, Resume, Step
-from .blob import patiently
-from .buffers import Buffer
-from .catalog import StoredStep, read_manifest, steps_at
-from .node import NodeCheckpoints, RoundState
-from .peer_messages import Fetch, Opening, keys_in
-from .placement import Census
+from ....system.log import logger
+from ....system.threads import together
+from ...format import layout
+from ...format.manifest import CorruptError, FirstManifest, Manifest
+from ...format.messages import CheckpointError, FindStep, Key, Outline, Preview, Resume, Step
+from ..blob.catalog import StoredStep, read_manifest, steps_at
+from ..blob.store import patiently
+from ..memory.buffer import Buffer
+from ..memory.placement import Census
+from ..node import NodeCheckpoints, RoundState
+from ..peers.messages import Fetch, Opening, keys_in
 
 VISIT = 30.0
 """How long a part that is not this node's stays for its other workers, unless they save sooner."""

@@ -12,15 +12,15 @@ from functools import partial
 
 import xxhash
 
-from ...system.threads import in_thread, together
-from ..format.manifest import Health
-from ..format.messages import CheckpointError, Key
-from ..format.nans import Finiteness, Scan, scan
-from .blob import patiently
-from .buffers import Buffer
-from .node import NodeCheckpoints, RoundState
-from .peer_messages import ScanParts
-from .peers import Team
+from ....system.threads import in_thread, together
+from ...format.manifest import Health
+from ...format.messages import CheckpointError, Key
+from ...format.nans import Finiteness, Scan, scan
+from ..blob.store import patiently
+from ..memory.buffer import Buffer
+from ..node import NodeCheckpoints, RoundState
+from ..peers.messages import ScanParts
+from ..peers.team import Team
 
 SCAN_PATIENCE = 30.0
 SCAN_ATTEMPTS = 8

@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 
 from fsspec.implementations.local import LocalFileSystem
 
-from ...system.log import logger
-from ...system.threads import in_thread, together, within
-from ..format.location import write_whole
-from ..format.messages import CheckpointError, StoreOutageError
+from ....system.log import logger
+from ....system.threads import in_thread, together, within
+from ...format.location import write_whole
+from ...format.messages import CheckpointError, StoreOutageError
 
 T = TypeVar("T")
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from functools import partial
 
-from ...system.log import logger
-from ...system.threads import together
-from ..format.manifest import CorruptError
-from ..format.messages import CheckpointError, FileInfo, Key, Resume, Step, Version
-from .blob import patiently
-from .catalog import Catalog, StoredStep, read_manifest, step_folders
-from .digests import differing, digests_in
+from ....system.log import logger
+from ....system.threads import together
+from ...format.manifest import CorruptError
+from ...format.messages import CheckpointError, FileInfo, Key, Resume, Step, Version
+from ..blob.catalog import Catalog, StoredStep, read_manifest, step_folders
+from ..blob.store import patiently
+from ..files import up_to_date
+from ..memory.digests import differing, digests_in
+from ..memory.placement import Census, Placement
+from ..node import NodeCheckpoints, RoundState, Tier
+from ..peers.messages import Divergence, Download, Opening, RequireValues, Stock, Survey, holdings_of, keys_in
+from ..peers.team import Team
+from ..stored_files import read_index
 from .divergence import find_diverged
-from .files import up_to_date
-from .node import NodeCheckpoints, RoundState, Tier
-from .peer_messages import Divergence, Download, Opening, RequireValues, Stock, Survey, holdings_of, keys_in
-from .peers import Team
-from .placement import Census, Placement
-from .stored_files import read_index
 
 
 def take_stock(node: NodeCheckpoints, current: RoundState) -> Stock:

@@ -1,0 +1,1 @@
+"""The blob store, and what a job keeps in it."""

@@ -1,0 +1,1 @@
+"""What a node holds in its own memory, and where each part belongs."""

@@ -1,0 +1,1 @@
+"""How the servers of a job's nodes talk to each other."""
