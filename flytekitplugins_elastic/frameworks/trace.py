@@ -72,12 +72,12 @@ class Trace:
             step, rank = divmod(place, _MOST_RANKS)
             what = " and ".join(subject for i, subject in enumerate(_SUBJECTS) if subjects >> i & 1)
             text = f"the resume is not exact: on rank {rank}, step {step} differs from the first time in {what}"
-            progress.tell_verdict(False, step, text)
+            progress.tell_verdict("inexact", step, text)
         elif last:
             steps = f"step {last:.0f}" if first == last else f"steps {first:.0f} to {last:.0f}"
             where = ", on the ranks that stayed on their node" if has_gaps else ""
             text = f"the resume is verified: {steps} had the same batches, learning rates and trained parameters{where}"
-            progress.tell_verdict(True, int(last), text)
+            progress.tell_verdict("verified", int(last), text)
         else:
             why = "no node has a trace of the steps after it" if self._has_saved else "the ranks are not the same"
             logger.info("the resume is not checked, since %s", why)

@@ -5,19 +5,22 @@ from __future__ import annotations
 import numbers
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from ..system import cuda
 from .counter import TRACE_SIZE, Cell, ProgressCounter
 
+VerdictKind = Literal["verified", "inexact", "batch"]
+"""The steps that a resume did again were the same, or they differed, or the global batch has changed."""
+
 _reporting: tuple[ProgressCounter, Callable[[], None]] | None = None
-_on_verdict: Callable[[bool, int, str], None] | None = None
+_on_verdict: Callable[[VerdictKind, int, str], None] | None = None
 _on_their_way: deque[tuple[str, int, Any, Any]] = deque()
 """Values that a GPU has yet to copy here, each with the event that follows its copy."""
 
 
 def report_to(
-    counter: ProgressCounter, on_first_beat: Callable[[], None], on_verdict: Callable[[bool, int, str], None]
+    counter: ProgressCounter, on_first_beat: Callable[[], None], on_verdict: Callable[[VerdictKind, int, str], None]
 ) -> None:
     global _reporting, _on_verdict
     _reporting, _on_verdict = (counter, on_first_beat), on_verdict
@@ -27,10 +30,10 @@ def trace_memory() -> memoryview:
     return _reporting[0].trace if _reporting else memoryview(bytearray(TRACE_SIZE))
 
 
-def tell_verdict(is_verified: bool, step: int, text: str) -> None:
+def tell_verdict(kind: VerdictKind, step: int, text: str) -> None:
     """On a resume, for the log and the report."""
     if _on_verdict:
-        _on_verdict(is_verified, step, text)
+        _on_verdict(kind, step, text)
 
 
 def heartbeat() -> None:

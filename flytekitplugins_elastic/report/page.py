@@ -49,10 +49,8 @@ MAX_NOTES = 100
 
 
 def render(timeline: Timeline, curves: Curves) -> str:
-    rest = (
-        section(timeline)
-        for section in (_lanes, _rounds, _divergences, _checks, _stragglers, _exclusions, _stored, _logs, _cause)
-    )
+    notes = _divergences, _checks, _batch, _stragglers, _exclusions
+    rest = (section(timeline) for section in (_lanes, _rounds, *notes, _stored, _logs, _cause))
     sections = [_figures(timeline), charts.training(timeline, curves), *rest]
     return f'{_STYLE}<div class="elastic">{"".join(sections)}</div>'
 
@@ -170,6 +168,10 @@ def _divergences(timeline: Timeline) -> str:
 def _checks(timeline: Timeline) -> str:
     verified_first = sorted(timeline.checks, key=lambda event: event.kind == "inexact")  # Only the last are shown.
     return _notes("Resumes", verified_first, timeline)
+
+
+def _batch(timeline: Timeline) -> str:
+    return _notes("Changes of the global batch", timeline.batch_changes, timeline)
 
 
 def _stragglers(timeline: Timeline) -> str:

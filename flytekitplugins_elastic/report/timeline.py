@@ -45,6 +45,7 @@ class Timeline:
         self.rounds = _rounds(events)
         self.exclusions = [event for event in events if event.kind == "excluded"]
         self.checks = [event for event in events if event.kind in ("verified", "inexact")]
+        self.batch_changes = [event for event in events if event.kind == "batch"]
         self.stragglers = [event for event in events if event.kind == "straggler"]
         self.divergences = [event for event in events if event.kind == "diverged"]
         self.logs = next((event.uri for event in events if event.kind == "begin"), None)

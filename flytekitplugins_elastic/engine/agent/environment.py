@@ -15,6 +15,7 @@ from ..worker.node_record import ROUND, describe_round
 from .process import ProcessSpec
 
 AGENT_PID = "FLYTE_ELASTIC_AGENT_PID"
+MIN_NODES = "FLYTE_ELASTIC_MIN_NODES"
 MAX_NODES = "FLYTE_ELASTIC_MAX_NODES"
 
 
@@ -63,6 +64,7 @@ def worker_specs(spec: Spec, view: View, node_rank: int, work: int, extra: Mappi
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_ERROR_FILE": "",  # torch's `@record` then logs, and the exception reaches us as any other.
         AGENT_PID: os.getpid(),
+        MIN_NODES: spec.join.nodes.min,
         MAX_NODES: spec.join.nodes.max,
         ROUND: describe_round(view, node_rank),
     }

@@ -42,6 +42,7 @@ class Event(Message, frozen=True):
         "resumed",
         "verified",
         "inexact",
+        "batch",
         "stored",
         "diverged",
         "straggler",

@@ -48,8 +48,8 @@ def tell(event: WorkerEvent) -> None:
         events.write(msgspec.json.encode(event) + b"\n")
 
 
-def _tell_verdict(is_verified: bool, step: int, text: str) -> None:
-    tell(WorkerEvent("verified" if is_verified else "inexact", step, verdict=text))
+def _tell_verdict(kind: progress.VerdictKind, step: int, text: str) -> None:
+    tell(WorkerEvent(kind, step, verdict=text))
 
 
 def main() -> NoReturn:

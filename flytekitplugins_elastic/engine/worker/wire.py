@@ -66,6 +66,7 @@ class WorkerEvent(Struct, frozen=True, omit_defaults=True):
         "progress",
         "verified",
         "inexact",
+        "batch",
         "collectives",
         "waiting",
         "returned",
