@@ -19,7 +19,7 @@ TRACE_SIZE = 128 << 10
 
 
 class Cell(IntEnum):
-    """The worker writes all but the last two."""
+    """The worker writes those up to `LAST_SAVE_STATE`, and its agent the rest."""
 
     BEATS = 0
     LAST_BEAT = 1
@@ -35,8 +35,25 @@ class Cell(IntEnum):
     """When `step` last changed. The agent looks too seldom to time steps itself."""
     HAS_IDLE_HANDLER = 9
     """Its SIGTERM handler has nothing to save, so a restart need not wait for it."""
-    IS_ASKED = 10
-    IS_HALTED = 11
+    LAST_SAVE_STATE = 10
+    LAST_SAVE_ORDER = 11
+    IS_ASKED = 12
+    IS_HALTED = 13
+
+
+class LastSaveState(IntEnum):
+    NOT_OFFERED = 0
+    OFFERED = 1
+    """The program looks between its steps whether a save is wanted."""
+    MADE = 2
+    """By every rank of the job. This one stands still."""
+
+
+class LastSaveOrder(IntEnum):
+    NONE = 0
+    SAVE = 1
+    GO_ON = 2
+    """The worker has been signalled, and a handler may need the program to run."""
 
 
 class ProgressCounter:
@@ -62,6 +79,22 @@ class ProgressCounter:
     def step(self) -> int | None:
         step = self.cells[Cell.LOGGED_STEP] or self.cells[Cell.SAVED_STEP]
         return int(step) - 1 if step else None
+
+    @property
+    def last_save_state(self) -> LastSaveState:
+        return LastSaveState(int(self.cells[Cell.LAST_SAVE_STATE]))
+
+    @last_save_state.setter
+    def last_save_state(self, state: LastSaveState) -> None:
+        self.cells[Cell.LAST_SAVE_STATE] = state
+
+    @property
+    def last_save_order(self) -> LastSaveOrder:
+        return LastSaveOrder(int(self.cells[Cell.LAST_SAVE_ORDER]))
+
+    @last_save_order.setter
+    def last_save_order(self, order: LastSaveOrder) -> None:
+        self.cells[Cell.LAST_SAVE_ORDER] = order
 
     def note_step(self, cell: Cell, step: int) -> None:
         if self.cells[cell] != step + 1:

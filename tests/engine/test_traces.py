@@ -32,6 +32,7 @@ TRACES = sorted(Path(__file__).with_name("traces").glob("*.txt"))
 ANSWERS = {
     io.Prepare: io.Prepared(),
     io.StopWorkers: io.WorkersStopped(),
+    io.SaveLastStep: io.LastStepSaved(),
     io.HandOver: io.HandedOver(),
     io.Flush: io.Flushed(),
     io.Convert: io.Converted(),

@@ -168,6 +168,9 @@ class Agent(contextlib.AsyncExitStack):
                 self._monitor.end_round()
                 stacks = await group.halt()
                 answer = io.WorkersStopped(group.failure, stacks, halted=True)
+            case io.SaveLastStep(), Group() as group:
+                await group.save_last_step()
+                answer = io.LastStepSaved()
             case io.HandOver(), _:
                 if self._spec.join.nodes.max > 1:
                     await asyncio.wrap_future(self._checkpoints.hand_over())

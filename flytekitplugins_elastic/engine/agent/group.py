@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from ...progress.counter import Cell, ProgressCounter
+from ...progress.counter import Cell, LastSaveOrder, LastSaveState, ProgressCounter
 from ...system.limits import oom_kills
 from ...system.log import logger
 from ...system.threads import start_task, together
@@ -51,12 +51,14 @@ class _Worker:
 
     def ask_to_end(self, number: int) -> None:
         self._had_handler = self.process.outlasts_sigterm  # A handler's first step may be to remove itself.
-        if self.finished or self.is_void:
+        has_saved = self.progress.last_save_state is LastSaveState.MADE
+        if self.finished or self.is_void or (has_saved and self.progress.cells[Cell.HAS_IDLE_HANDLER]):
             self.process.send_signal(signal.SIGKILL)
         elif not self.has_crashed:
             self.process.send_signal(number)
             self.process.send_signal(signal.SIGCONT)
         self.progress.cells[Cell.IS_HALTED] = 0  # A handler may only set a flag, for the program to act on.
+        self.progress.last_save_order = LastSaveOrder.GO_ON
 
     async def end(self, asked_at: float, grace: float, shutdown_timeout: float) -> None:
         async def is_over_after(seconds: float) -> bool:
@@ -134,6 +136,17 @@ class Group:
         """Gives the workers' stacks. They then stand still, with their connections open, until asked to end."""
         self._stop_the_round()
         return await collect_stacks([(w.process, w.progress) for w in self._workers.values() if not w.finished])
+
+    async def save_last_step(self) -> None:
+        """Returns once every rank of the job has saved a step and stands still, or as soon as that cannot be."""
+        workers = [*self._workers.values()]
+        while not (self._stopped_at or any(each.failure or each.returned_at or each.finished for each in workers)):
+            states = {worker.progress.last_save_state for worker in workers}
+            if LastSaveState.NOT_OFFERED in states or LastSaveState.OFFERED not in states:
+                return
+            for worker in workers:
+                worker.progress.last_save_order = LastSaveOrder.SAVE
+            await asyncio.sleep(0.01)
 
     def ask_to_end(self, number: int) -> None:
         """Sends that signal, once."""

@@ -277,7 +277,8 @@ class _Turn:
                 return
             self._change(is_halting=False)
         if late := [member.node.id for member in present if not nodes.has_moved_on(member)]:
-            if not self._has_lasted("stop", 3 * self.rules.silence + self.rules.grace + KILL_TIMEOUT):
+            graces = 2 if self.view.stop and self.view.stop.kind == "joined" else 1  # The workers save first.
+            if not self._has_lasted("stop", 3 * self.rules.silence + graces * self.rules.grace + KILL_TIMEOUT):
                 return
             for node in late:
                 self._drop(node, is_silent=True)

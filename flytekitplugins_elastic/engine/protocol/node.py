@@ -2,7 +2,7 @@
 
     prepare -> offer -> run workers -> stop them -> offer ...     while the job goes on
     stop workers -> flush -> convert -> ask -> store -> exit      when it ends; only the writer does all of it
-    hand over -> leave -> stop workers -> flush -> exit           when this node is evicted
+    save -> hand over -> leave -> stop workers -> flush -> exit   when this node is evicted
 
 An event only changes what the node knows. What it does next follows from the state alone, so events may come in any
 order. Each action that takes time is answered by an event, and nothing here waits.
@@ -20,6 +20,8 @@ from .timers import Now, Timers
 
 RESTART_GRACE = 0.25
 """Between SIGTERM and SIGKILL for a worker with no handler of its own. Every other node is waiting."""
+LAST_SAVE_SHARE = 2 / 3
+"""Of the grace period, what workers get for a last save. An evicted node needs the rest to hand that step over."""
 PREPARE_INTERVAL = 15.0
 """How often a node that could not start tries again."""
 SINK_INTERVAL = 5.0
@@ -83,6 +85,8 @@ class _Turn:
                     state.workers = WorkersPhase.RELEASING
                 if state.seat and state.seat.round_id:
                     state.failure, state.stacks = failure, stacks or state.stacks
+            case io.LastStepSaved() if state.last_save is ActionStatus.UNDER_WAY:
+                state.last_save = ActionStatus.DONE
             case io.HandedOver():
                 state.handing_over = ActionStatus.DONE
             case io.Flushed(failure):
@@ -154,6 +158,8 @@ class _Turn:
             if state.workers is WorkersPhase.NONE:
                 state.is_offering = True
                 self.actions.append(io.MakeOffer())
+            elif self._awaits_last_save():
+                return
             elif not view.is_halting:
                 # Pods are often evicted together, so this one's signal may be on its way.
                 self._stop_workers(io.StopWorkers(self.rules.grace if view.is_eviction else RESTART_GRACE))
@@ -163,6 +169,7 @@ class _Turn:
                 self._post(NodeStatus(Stage.HALTED, state.status.offer))
         elif state.seat.is_invited(view):
             state.seat, state.workers = Seat(state.seat.offer, view.round_id), WorkersPhase.RUNNING
+            state.last_save = ActionStatus.NOT_BEGUN
             # The job may have been about to end, and have lost its writer.
             state.flushing, state.flush_failure = ActionStatus.NOT_BEGUN, None
             self.actions.append(io.StartWorkers(view, state.seat.offer))
@@ -278,10 +285,24 @@ class _Turn:
     def _has_handed_over(self) -> bool:
         """The job's round goes on meanwhile. It gets as long as the workers get afterwards."""
         state = self.state
-        if state.handing_over is ActionStatus.NOT_BEGUN:
+        is_late = self.timers.has_lasted("handing over", self.rules.grace)
+        if state.handing_over is ActionStatus.NOT_BEGUN and not self._awaits_last_save():
             state.handing_over = ActionStatus.UNDER_WAY
             self.actions.append(io.HandOver())
-        return state.handing_over is ActionStatus.DONE or self.timers.has_lasted("handing over", self.rules.grace)
+        return state.handing_over is ActionStatus.DONE or is_late
+
+    def _awaits_last_save(self) -> bool:
+        """Before a stop that is known ahead. It takes every rank, so not in a round that has lost one."""
+        state, view = self.state, self.state.view
+        is_join = view.phase is Phase.STOPPING and view.stop is not None and view.stop.kind == "joined"
+        is_whole = state.seat and state.seat.round_id == view.round_id and (view.phase is Phase.RUNNING or is_join)
+        if not (is_whole and state.workers is WorkersPhase.RUNNING and state.status.stage is Stage.RUNNING):
+            return False
+        if state.last_save is ActionStatus.NOT_BEGUN:
+            state.last_save = ActionStatus.UNDER_WAY
+            self.actions.append(io.SaveLastStep())
+        patience = LAST_SAVE_SHARE * self.rules.grace
+        return state.last_save is ActionStatus.UNDER_WAY and not self.timers.has_lasted("last save", patience)
 
     def _leave(self, ending: io.Exit, flush: bool = False) -> None:
         """The others hear first, so that they need not wait out this node's grace period."""
@@ -346,6 +367,8 @@ class _Turn:
             return _PREPARING
         if state.workers is WorkersPhase.RELEASING and not view.phase.is_ending:
             return "this node's last workers have yet to free their GPU memory"
+        if state.workers is WorkersPhase.RUNNING and state.last_save is ActionStatus.UNDER_WAY:
+            return "the workers are to finish their step and save it"
         if view.phase is Phase.RUNNING and not self._is_working():
             is_spare = state.workers is not WorkersPhase.RUNNING
             return "standing by for a place in the job" if is_spare else "other nodes are still working"

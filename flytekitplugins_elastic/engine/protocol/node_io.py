@@ -60,6 +60,14 @@ class WorkersStopped(Message, frozen=True):
     """They have been killed, and have yet to free their GPU memory. This event comes again within a minute."""
 
 
+class SaveLastStep(Message, frozen=True):
+    """Have the job's workers save a step and stand still. Asking this node's is enough, since they tell the others."""
+
+
+class LastStepSaved(Message, frozen=True):
+    """Every rank has saved it. Or none will: the program does not offer it, or a worker has ended."""
+
+
 class HandOver(Message, frozen=True):
     """Finish copying to another node what only this one holds."""
 
@@ -157,10 +165,10 @@ _Answer = (
     Prepared | Offered | WorkersStopped | Flushed | Converted | Stored | StoreFailed | ResultChecked | MarkedStarted
 )
 _News = View | Outage | WorkersEnded | NewRoundWanted | Tick | Evicted | Interrupted | Crashed
-NodeEvent = _News | HandedOver | _Answer
+NodeEvent = _News | LastStepSaved | HandedOver | _Answer
 
 SlowAction = (
     Prepare | MakeOffer | StopWorkers | HaltWorkers | HandOver | Flush | Convert | Store | CheckForResult | MarkStarted
 )
 """Each is answered by one event."""
-NodeAction = SlowAction | StartWorkers | Post | SayWaiting | Leave | Exit
+NodeAction = SlowAction | SaveLastStep | StartWorkers | Post | SayWaiting | Leave | Exit

@@ -63,6 +63,7 @@ class NodeState(Struct):
     seat: Seat | None = None
     is_offering: bool = False
     workers: WorkersPhase = WorkersPhase.NONE
+    last_save: ActionStatus = ActionStatus.NOT_BEGUN
     failure: Failure | None = None
     stacks: tuple[Stack, ...] = ()
     """With `failure`, how the last round's workers fared. The next offer carries both."""

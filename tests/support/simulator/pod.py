@@ -160,6 +160,8 @@ class Pod:
                 self.workers.stop(grace * chance.random())
             case io.HaltWorkers():
                 self.workers.halt()
+            case io.SaveLastStep():
+                self.after(chance.choice((0.001, 1, 60)), self.tell, io.LastStepSaved())
             case io.HandOver():
                 self.after(chance.choice((0.001, 0.001, 1, 60)), self._hand_over)
             case io.Flush():
