@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ...system import pause
 from ..format.channel import Channel
 from ..format.location import BlobLocation, any_filesystem
 from ..format.messages import CheckpointError, Greet, Request
@@ -50,6 +51,7 @@ _lock = threading.Lock()
 
 def current_client() -> Client:
     global _client, _standalone
+    pause.until_promoted("at its first use of checkpoint")
     with _lock:
         if _client is None and ADDRESS_VARIABLE in os.environ:
             rank, local_rank, world_size = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))

@@ -13,7 +13,7 @@ ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _HARMLESS = {ASK_NVML, "PYTEST_CURRENT_TEST"}
 
 
-class Guard:
+class ImportGuard:
     """A listener for the import hook. The warm process builds it, so that a worker has little left to do."""
 
     def __init__(self, footprints: Sequence[Footprint] = ()) -> None:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from ...protocol.texts import MAX_MESSAGE, shorten
 from . import generators, hook
 from .footprint import PER_WORKER, Footprint
-from .guard import ASK_NVML, Guard, apply
+from .guard import ASK_NVML, ImportGuard, apply
 from .hazards import Baseline
 from .recorder import Recorder
 
@@ -31,7 +31,7 @@ class Trouble(Struct, frozen=True):
 
 footprints: list[Footprint] = []
 added_to_path: list[str] = []
-guard = Guard()
+guard = ImportGuard()
 
 
 def load(imports: Sequence[Footprint], is_trusted: bool = False, knows_rank: bool = False) -> Trouble | None:
@@ -49,7 +49,7 @@ def load(imports: Sequence[Footprint], is_trusted: bool = False, knows_rank: boo
 
 def finish() -> None:
     global guard
-    guard = Guard(footprints)
+    guard = ImportGuard(footprints)
     gc.freeze()  # A collection in a worker would otherwise copy every shared page.
 
 

@@ -1,0 +1,1 @@
+"""Standby workers, which run the next round's set-up while this round trains."""
