@@ -125,7 +125,7 @@ def test_waits_and_collectives_leave_other_gpus_alone(node, monkeypatch):
     assert node.calls == ["synchronize 3"]
     for backend, device in ("nccl", "cuda:3"), ("cpu:gloo,cuda:nccl", "cpu"):
         monkeypatch.setattr(torch.distributed, "get_backend", lambda backend=backend: backend)
-        assert str(ranks._device()) == device
+        assert str(ranks.device()) == device
 
 
 def test_a_metric_is_read_only_once_its_copy_is_done(node, monkeypatch):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Source = str | os.PathLike[str]
 
-__all__ = ["load", "load_per_rank", "persist", "reset", "save", "steps"]
+__all__ = ["load", "load_per_rank", "persist", "reset", "save", "should_save", "steps"]
 
 
 def save(state: Any, *, step: int, per_rank: Any = None) -> None:
@@ -24,7 +24,21 @@ def save(state: Any, *, step: int, per_rank: Any = None) -> None:
     `per_rank` may differ in any way, and a job of another size goes on without it. Both are any nesting of tensors,
     NumPy arrays, plain values, and objects that have `state_dict` and `load_state_dict`.
     """
+    from .client.last_save import last_save
+
     _session().save(state, step, per_rank)
+    last_save.pause()
+
+
+def should_save() -> bool:
+    """Whether the workers are about to be stopped, because a pod is evicted or a node joins.
+
+    Call it on every rank after each step. It gives all ranks the same answer, for which it uses the default process
+    group about twice a second. After True, `save` on every rank: that call then waits for the stop.
+    """
+    from .client.last_save import last_save
+
+    return last_save.poll()
 
 
 def load(*, into: Any = None, source: Source | None = None, step: int | None = None) -> Any:

@@ -14,14 +14,12 @@ import torch.distributed as dist
 
 from ..checkpoint.format import layout
 from ..checkpoint.format.tree import Flat
-from ..system import cuda
+from ..system.collectives import device
+from ..system.collectives import largest as largest
+from ..system.collectives import world_size as world_size
 from ..system.memory import memory_file
 
 _ROW_STEP, _PIECE = 4096, 16 << 20
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def rank() -> int:
@@ -34,15 +32,6 @@ def is_first_on_node() -> bool:
 
 def wait_for_all() -> None:
     largest([0])
-
-
-def largest(numbers: list[float]) -> list[float]:
-    """Of each number, over all ranks."""
-    if world_size() == 1:
-        return numbers
-    tensor = torch.tensor(numbers, dtype=torch.float64, device=_device())
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return tensor.tolist()
 
 
 def pack(own: Any) -> bytes:
@@ -58,7 +47,7 @@ def gather(own: bytes, size: float | None = None) -> torch.Tensor:
     tensor = torch.frombuffer(row, dtype=torch.uint8)
     if world_size() == 1:
         return tensor[None]
-    rows = torch.empty(world_size(), len(row), dtype=torch.uint8, device=_device())
+    rows = torch.empty(world_size(), len(row), dtype=torch.uint8, device=device())
     dist.all_gather(list(rows), tensor.to(rows.device))
     return rows
 
@@ -80,12 +69,7 @@ def broadcast(size: int, data: torch.Tensor | None) -> None:
     """Rank 0's bytes fill the `data` of the others. A rank that has no use for them gives None."""
     for start in range(0, size if world_size() > 1 else 0, _PIECE):
         end = min(size, start + _PIECE)
-        piece = (torch.empty(end - start, dtype=torch.uint8) if data is None else data[start:end]).to(_device())
+        piece = (torch.empty(end - start, dtype=torch.uint8) if data is None else data[start:end]).to(device())
         dist.broadcast(piece, 0)
         if data is not None and rank():
             data[start:end] = piece
-
-
-def _device() -> torch.device:
-    gpus = [] if "gloo" in str(dist.get_backend()) else cuda.gpus_in_use()
-    return gpus[0] if gpus else torch.device("cpu")

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..checkpoint.client.fingerprint import is_compared
+from ..checkpoint.client.last_save import last_save
 from ..checkpoint.client.session import current_session
 from ..engine.worker.failures import SetupError
 from ..system import cuda
@@ -116,7 +117,7 @@ class Saver:
     def is_due(self, step: int) -> bool:
         """The step that a worker starts from is saved already, or needs no saving."""
         self._last = self._last or (step, time.perf_counter())
-        return step - self._last[0] >= (self.options.every or self._pace.interval)
+        return last_save.poll() or step - self._last[0] >= (self.options.every or self._pace.interval)
 
     def save_the_start(self) -> None:
         """Of the run's loggers alone, so that a restart before the first save opens the same ones."""
@@ -155,6 +156,9 @@ class Saver:
         # The few saves at which the ranks' states are compared cost several times what the others do.
         self._cost = 0.0 if is_compared(self._saves) else seconds
         logger.debug("saved step %d in %.1f ms: the next in %d steps", step, 1000 * seconds, self._pace.interval)
+        if is_last:
+            last_save.withdraw()
+        last_save.pause()
 
 
 def may_stop_on_sigterm() -> bool:

@@ -26,6 +26,10 @@ def report_to(
     _reporting, _on_verdict = (counter, on_first_beat), on_verdict
 
 
+def own_counter() -> ProgressCounter | None:
+    return _reporting[0] if _reporting else None
+
+
 def trace_memory() -> memoryview:
     return _reporting[0].trace if _reporting else memoryview(bytearray(TRACE_SIZE))
 
