@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import prepared_loaders
+from . import global_batch, prepared_loaders, sampler
 from .own_loop import Loader, LoopState
-from .patches import wrap
+from .patches import refuse, wrap
 from .position import Saved
 
 
@@ -32,6 +32,15 @@ class AcceleratorState(LoopState):
         for optimizer in accelerator._optimizers[len(self._optimizers) :]:
             self._add_optimizer(optimizer.optimizer)
         self._loaders += map(_PreparedLoader, accelerator._dataloaders[len(self._loaders) :])
+        self._refuse_a_schedule_that_follows_the_ranks()
+
+    def _refuse_a_schedule_that_follows_the_ranks(self) -> None:
+        follows = any(each.step_with_optimizer and not each.split_batches for each in self._accelerator._schedulers)
+        if follows and sampler.holding and global_batch.may_change_size():
+            refuse(
+                "a global batch together with a prepared scheduler, which steps once for each rank",
+                "use Accelerator(step_scheduler_with_optimizer=False)",
+            )
 
     def _others(self) -> dict[str, Any]:
         accelerator = self._accelerator
@@ -43,6 +52,7 @@ class AcceleratorState(LoopState):
         }
 
     def state_dict(self) -> dict[str, Any]:
+        self._refuse_a_schedule_that_follows_the_ranks()  # The sampler may have been made since.
         if not self._accelerator.sync_gradients:
             raise ValueError("Gradients are still being accumulated: save only `if accelerator.sync_gradients`.")
         return super().state_dict()
@@ -55,6 +65,7 @@ class AcceleratorState(LoopState):
 class _PreparedLoader(Loader):
     def __init__(self, loader: Any) -> None:
         self._loader, self._position = loader, prepared_loaders.follow(loader, ahead=1)
+        self.samples = self._position.stride * prepared_loaders.fetches_per_batch(loader)
 
     def state(self, generators_now: bytes) -> Saved:
         loader, position = self._loader, self._position

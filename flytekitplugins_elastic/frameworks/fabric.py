@@ -69,7 +69,7 @@ def _signature(wrapper: Any) -> str:
 class _FabricLoader(Loader):
     def __init__(self, loader: Any, ranks: int) -> None:
         self._loader, self._position = loader, Position(loader._dataloader, ranks, ahead=0)
-        loader._dataloader = self._position.tracked
+        loader._dataloader, self.samples = self._position.tracked, self._position.stride
 
     def state(self, generators_now: bytes) -> Saved:
         position, epochs = self._position, self._loader._num_iter_calls

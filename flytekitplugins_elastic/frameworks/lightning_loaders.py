@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import generators
+from .lightning_batch import HeldBatch
 from .lightning_strategy import data_parallel_size
 from .patches import Method, replaced
 from .position import Position
@@ -47,8 +48,10 @@ def restore_data_module(trainer: Any, state: Any) -> None:
 class Loaders:
     """Those of the training loop or of the validation loop. A program makes them once, or anew every few epochs."""
 
-    def __init__(self, trainer: Any, loop: Any, made: Moment | None, is_own: bool) -> None:
-        self._trainer, self._loop, self._is_own = trainer, loop, is_own
+    def __init__(
+        self, trainer: Any, loop: Any, made: Moment | None, is_own: bool, batch: HeldBatch | None = None
+    ) -> None:
+        self._trainer, self._loop, self._is_own, self._batch = trainer, loop, is_own, batch
         self.made = made
         self.positions: list[Position] = []
         self._new: list[Position] | None = None
@@ -69,6 +72,10 @@ class Loaders:
         """It leaves alone a loader that is another loop's."""
         if self._new is None:
             return loader
-        self._new.append(position := Position(loader, data_parallel_size(self._trainer.strategy), ahead=2))
+        if self._batch:
+            position = self._batch.follow(loader, number=len(self._new))
+        else:
+            position = Position(loader, data_parallel_size(self._trainer.strategy), ahead=2)
+        self._new.append(position)
         position.is_held = is_held
         return position.tracked

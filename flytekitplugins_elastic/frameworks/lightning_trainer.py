@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from ..progress import heartbeat, log_metrics, scalars_in
-from . import ddp, generators, lightning_metrics, trainable
+from . import ddp, generators, global_batch, lightning_metrics, trainable
+from .lightning_batch import HeldBatch, StepPosition
 from .lightning_checkpoint import LightningCheckpoint
 from .lightning_files import BestCheckpoints, Loggers
 from .lightning_loaders import Loaders, Moment, moment_of, reliving, restore_data_module
@@ -67,7 +68,8 @@ class _Run:
         self.resumed = saver.progress
         self._checkpoint, self._sums = LightningCheckpoint(trainer, saver), lightning_metrics.EpochSums(trainer)
         self._loggers = Loggers(trainer, saver, stack)
-        self._training = Loaders(trainer, trainer.fit_loop, saver.own.get("loaders_made"), saver.is_own)
+        batch = HeldBatch(trainer, stack) if saver.options.hold_batch and global_batch.may_change_size() else None
+        self._training = Loaders(trainer, trainer.fit_loop, saver.own.get("loaders_made"), saver.is_own, batch)
         self._validation = Loaders(trainer, self._loop.val_loop, saver.own.get("validation_made"), saver.is_own)
         self._epoch_start: Moment | None = saver.own.get("epoch_start")
         self._is_resuming = self.resumed is not None
@@ -185,6 +187,7 @@ class _Run:
         progress = {
             "batch": batch,
             "accumulation": trainer.accumulate_grad_batches,
+            "stride": self._stride,
             "should_stop": trainer.should_stop and any(map(_has_stopped_early, trainer.early_stopping_callbacks)),
             "was_told_to_stop": trainer.should_stop and not may_stop_on_sigterm(),
             "trainable": trainable.describe(module, trainer.optimizers),
@@ -211,7 +214,13 @@ class _Run:
             return Snapshot(shared | {"gradients": gradients}, progress, own)
         return Snapshot(shared, progress, own, per_rank=gradients or None)
 
+    @property
+    def _stride(self) -> int:
+        return sum(position.stride for position in self._training.positions)
+
     def _trained(self, position: Position) -> int:
+        if isinstance(position, StepPosition):
+            return position.batch
         fetcher = self._trainer.fit_loop._data_fetcher
         if position.is_exhausted and fetcher.length is not None:  # It is shorter than the others.
             return position.fetched
@@ -283,6 +292,9 @@ class _Run:
         self._loop.val_loop.reset_restart_stage()
         if len(own["positions"]) != len(positions):
             raise ValueError(f"The checkpoint has {len(own['positions'])} training loaders, and this run has others.")
+        stride = self.resumed.get("stride") or sum(saved.get("stride", 0) for saved in own["positions"]) or self._stride
+        accumulation = self.resumed["accumulation"]
+        global_batch.tell_change(stride * accumulation, self._stride * accumulation)
         if self.resumed["batch"] is None:
             reset()
         else:

@@ -8,13 +8,16 @@ from typing import Any
 from torch import nn
 
 from ..checkpoint.format.modules import unwrap
-from . import ddp, generators, ranks
+from . import ddp, generators, global_batch, ranks
 from .patches import refuse_optimizers
 from .position import Saved
 
 
 class Loader(ABC):
     """A library's wrapper of a loader, which counts epochs by itself."""
+
+    samples: int
+    """In each of its batches, over all ranks."""
 
     @abstractmethod
     def state(self, generators_now: bytes) -> Saved: ...
@@ -47,7 +50,7 @@ class LoopState(ABC):
         now = generators.capture()
         own = {
             "generators": now,
-            "loaders": [loader.state(now) for loader in self._loaders],
+            "loaders": [loader.state(now) | {"samples": loader.samples} for loader in self._loaders],
             "statistics": [ddp.statistics(model) for model in self._models],
         }
         shared = {"models": self._models, "optimizers": self._optimizers, **self._others()}
@@ -68,6 +71,9 @@ class LoopState(ABC):
             ddp.restore_statistics(model, statistics)
         for loader, saved in zip(self._loaders, own["loaders"], strict=True):
             loader.resume(saved, is_own)
+        if self._loaders:  # The first is for training, as a rule.
+            now = self._loaders[0].samples
+            global_batch.tell_change(own["loaders"][0].get("samples", now), now, per="batch of the loader")
         if is_own:
             generators.restore(own["generators"])
 

@@ -48,9 +48,9 @@ def do_nothing(*_: Any, **__: Any) -> None:
 
 
 class Proxy:
-    """The same object in all but its iterators, and in its length and the methods that are given."""
+    """The same object in all but its iterators, and in its length and the attributes that are given."""
 
-    def __init__(self, inner: Any, iterate: Callable[[], Iterator[Any]], length: Method = len, **own: Method) -> None:
+    def __init__(self, inner: Any, iterate: Method = do_nothing, length: Method = len, **own: Any) -> None:
         vars(self).update(own, _inner=inner, _iterate=iterate, _length=length)
 
     def __iter__(self) -> Any:

@@ -24,7 +24,7 @@ def is_dispatcher(loader: Any) -> bool:
 
 
 def fetches_per_batch(loader: Any) -> int:
-    return world_size() if is_dispatcher(loader) and not loader.split_batches else 1
+    return int(loader.state.num_processes) if is_dispatcher(loader) and not loader.split_batches else 1
 
 
 def follow(loader: Any, ahead: int) -> Position:

@@ -5,11 +5,12 @@ It is shown only the epochs that are left, and a first epoch of only the batches
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import prepared_loaders
+from . import global_batch, prepared_loaders, transformers_batch
 from .patches import Method, Proxy, do_nothing
 from .position import Position
 from .ranks import world_size
@@ -24,8 +25,15 @@ def follow(loader: Any, ahead: int) -> tuple[Position, Any]:
 
 
 class TrainingEpochs:
-    def __init__(self, trainer: Any, saver: Saver, before_batches: Callable[[], None]) -> None:
+    def __init__(
+        self, trainer: Any, saver: Saver, stack: contextlib.ExitStack, before_batches: Callable[[], None]
+    ) -> None:
         self._trainer, self._saver, self._before_batches = trainer, saver, before_batches
+        holds = saver.options.hold_batch and global_batch.may_change_size()
+        self._share = share = transformers_batch.share_of(trainer) if holds else None
+        self._follow = follow
+        if share and share.ranks < share.full:
+            self._follow = transformers_batch.SharedSteps(trainer, share, stack, lambda: self.batches).follow
         self.position: Position
         self.epoch = self.batches = 0
         """The epoch that is being trained, and how many of its batches have been."""
@@ -40,24 +48,33 @@ class TrainingEpochs:
         """Any later one is the program's own affair."""
         if self.unchanged_loader is not None:
             return get_train_dataloader()
-        self.unchanged_loader = get_train_dataloader()
-        self.position, self._loader = follow(self.unchanged_loader, self._trainer.args.gradient_accumulation_steps)
+        share, accumulation = self._share, self._trainer.args.gradient_accumulation_steps
+        loader = (
+            transformers_batch.loader_at_full_size(get_train_dataloader, share) if share else get_train_dataloader()
+        )
+        self.position, self._loader = self._follow(loader, accumulation)
+        self.unchanged_loader = self._loader if share else loader
         self._fetches_per_batch = prepared_loaders.fetches_per_batch(self._loader)
+        self._samples = self.position.stride * self._fetches_per_batch * accumulation
+        if share:
+            global_batch.tell_share(share, self._samples, accumulation)
         return Proxy(self._loader, self._iterate, self._length, set_epoch=do_nothing)
 
     def plan(self, set_initial_training_values: Method, args: Any, loader: Any, *more: Any) -> tuple[Any, ...]:
-        """With another number of ranks an epoch has another number of steps, so what is left is counted anew."""
+        """With another global batch an epoch has another number of steps, so what is left is counted anew."""
         epochs, self._updates, *rest, batches, max_steps = set_initial_training_values(args, loader, *more)
         self.batches_in_epoch, self.count = batches or max_steps * args.gradient_accumulation_steps, epochs
         if resumed := self._saver.progress:
             saved, step = self._saver.own["position"], resumed["step"]
+            before = resumed.get("global_batch") or self._samples_of_an_older_release()
+            global_batch.tell_change(before, self._samples)
             self._skipped = min(self.position.trained_in(saved) // self._fetches_per_batch, self.batches_in_epoch - 1)
             self.epoch, self.batches = resumed["epoch"], self._skipped
             left_in_epoch = math.ceil((self.batches_in_epoch - self.batches) / args.gradient_accumulation_steps)
             if args.max_steps > 0:
                 more_epochs = math.ceil((max_steps - step - left_in_epoch) / self._updates)
                 self.count = max(epochs, self.epoch + 1 + more_epochs)
-            elif self._saver.is_own and resumed.get("updates") == self._updates:
+            elif before == self._samples and resumed.get("updates") == self._updates:
                 self.extra_steps = resumed["extra_steps"]
             else:
                 self.extra_steps = step + left_in_epoch - (self.epoch + 1) * self._updates
@@ -66,6 +83,12 @@ class TrainingEpochs:
             self.has_nothing_left = bool(is_stopped or step >= max_steps or self.epoch >= self.count)
             epochs = 0 if self.has_nothing_left else self.count - self.epoch
         return epochs, self._updates, *rest, batches, max_steps
+
+    def _samples_of_an_older_release(self) -> int:
+        """It did not save them, and its batch followed the ranks."""
+        args = self._trainer.args
+        ranks = 1 if args.accelerator_config.split_batches else len(self._saver.own_of_every_rank())
+        return int(args.train_batch_size * args.gradient_accumulation_steps * ranks)
 
     def resume(self) -> None:
         self.position.resume(self._saver.own["position"], self._saver.is_own, self.fetches)
@@ -102,7 +125,7 @@ class TrainingEpochs:
         return self.position.digests(self.fetches, count)
 
     def describe(self) -> dict[str, Any]:
-        return {"updates": self._updates, "extra_steps": self.extra_steps}
+        return {"updates": self._updates, "extra_steps": self.extra_steps, "global_batch": self._samples}
 
     def _length(self, loader: Any) -> int:
         return len(loader) - self._skipped

@@ -74,7 +74,8 @@ def _has_run_out_of_patience(callback: object) -> bool:
 class _Run(TrainerCallback):
     def __init__(self, trainer: Any, saver: Saver, stack: contextlib.ExitStack, has_own_checkpoint: bool) -> None:
         self._trainer, self._saver, self._stack, self.resumed = trainer, saver, stack, saver.progress
-        self._epochs, self._best = TrainingEpochs(trainer, saver, self._before_the_batches), BestModel(trainer, saver)
+        self._epochs = TrainingEpochs(trainer, saver, stack, self._before_the_batches)
+        self._best = BestModel(trainer, saver)
         self._evaluations: dict[str, tuple[Position, Any]] = {}
         self._epoch_start: dict[str, Any] | None = saver.own.get("epoch_start")
         self._is_in_the_epoch = bool(self.resumed) and saver.own["position"]["trained"] is not None
@@ -83,6 +84,8 @@ class _Run(TrainerCallback):
         """For the first step, once its batches are loaded."""
         self._loss: torch.Tensor = saver.own.get("loss", torch.zeros(()))
         """The sum that is yet to be logged."""
+        if self.resumed and not saver.is_own:  # What is logged is the mean over the ranks.
+            self._loss = torch.stack([own["loss"] for own in saver.own_of_every_rank()]).mean()
         self._is_loss_owed = bool(self.resumed)
         self._began = time.time() - (self.resumed["seconds"] if self.resumed else 0)
         wrappers: tuple[tuple[Any, str, Method], ...] = (
