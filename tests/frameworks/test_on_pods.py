@@ -82,9 +82,10 @@ def test_killed_workers_and_nodes(tmp_path, base, library, variant, nodes):
 
 
 @pytest.mark.parametrize("library", cases("lightning", "transformers"))
-def test_a_changing_world_size_trains_on_every_sample(tmp_path, network, base, library):
+def test_a_batch_that_follows_the_nodes_trains_on_every_sample(tmp_path, network, base, library):
     epochs = {"num_train_epochs": 1} if library == "transformers" else {"max_epochs": 1}
-    inputs = {"folder": str(tmp_path), "library": library, "options": options_of(library, base, size=100, **epochs)}
+    options = options_of(library, base, size=100, hold_batch=False, **epochs)
+    inputs = {"folder": str(tmp_path), "library": library, "options": options}
     task = train.with_config(Elastic("1:3", rdzv_configs={"last_call_timeout": 0}))
     holds = [tmp_path / "hold-5", tmp_path / "hold-9"]
     for hold in holds:

@@ -6,6 +6,7 @@ import os
 import signal
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -218,7 +219,7 @@ def with_own_loop(strike, library, size=20, data="plain", saves="steps"):
 def train(folder: str, library: str, options: str = "{}") -> str:
     """A file `STEP-RANK-worker` or `-node` scripts one kill, and `hold-STEP` keeps the job from going further."""
     here, rank, settings = Path(folder), os.environ["RANK"], json.loads(options)
-    pause = settings.pop("pause", 0)
+    pause, prepare = settings.pop("pause", 0), partial(resumable, hold_batch=settings.pop("hold_batch", True))
 
     def strike(step, samples):
         while (here / f"hold-{step}").exists():
@@ -233,9 +234,9 @@ def train(folder: str, library: str, options: str = "{}") -> str:
         time.sleep(pause)
 
     if library == "transformers":
-        return json.dumps(with_transformers(resumable, strike, **settings))
+        return json.dumps(with_transformers(prepare, strike, **settings))
     if library == "lightning":
-        return json.dumps(with_lightning(resumable, strike, **settings))
+        return json.dumps(with_lightning(prepare, strike, **settings))
     return json.dumps(with_own_loop(strike, library, **settings))
 
 
