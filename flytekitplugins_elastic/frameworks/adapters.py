@@ -24,7 +24,9 @@ def savable(model: nn.Module) -> Any:
 class Adapters:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._frozen = {bare_name(name): _digest(p) for name, p in model.named_parameters() if not p.requires_grad}
+        self._frozen = {
+            bare_name(name): sampled_digest(p) for name, p in model.named_parameters() if not p.requires_grad
+        }
 
     def state_dict(self) -> dict[str, Any]:
         tensors: dict[str, torch.Tensor] = {bare_name(name): tensor for name, tensor in self._model.named_parameters()}
@@ -53,7 +55,7 @@ class Adapters:
         self._frozen = dict(state["frozen"])
 
 
-def _digest(weight: torch.Tensor) -> str:
+def sampled_digest(weight: torch.Tensor) -> str:
     """Of an even sample and of the end, where new tokens go. Reading all of it would slow every restart."""
     flat = weight.detach().flatten()
     sample = torch.cat([flat[:: len(flat) // _SAMPLE | 1], flat[-_SAMPLE:]])

@@ -6,8 +6,6 @@ import os
 import sys
 from typing import Any
 
-from .options import DEFAULTS, RunOptions
-
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _OLDEST = {"transformers": "4.57", **dict.fromkeys(_LIGHTNING, "2.5")}
 
@@ -21,6 +19,7 @@ def resumable(trainer: Any, *, name: str | None = None, every: int | None = None
     object to put in a checkpoint's state.
     """
     from ..checkpoint.server.server import ADDRESS_VARIABLE  # Not above: a task is serialized without torch.
+    from .options import DEFAULTS, RunOptions
     from .patches import require_version
 
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(trainer).__mro__}
@@ -29,13 +28,17 @@ def resumable(trainer: Any, *, name: str | None = None, every: int | None = None
     for package in _OLDEST.keys() & {package for package, _ in kinds}:
         require_version(package, sys.modules[package].__version__, _OLDEST[package])
     if ("transformers", "Trainer") in kinds:
-        from . import transformers_trainer
+        from . import transformers_predict, transformers_trainer
 
-        return transformers_trainer.make_resumable(trainer, options) if is_in_task else trainer
+        for support in (transformers_trainer, transformers_predict) if is_in_task else ():
+            support.make_resumable(trainer, options)
+        return trainer
     if any((package, "Trainer") in kinds for package in _LIGHTNING):
-        from . import lightning_trainer
+        from . import lightning_predict, lightning_trainer
 
-        return lightning_trainer.make_resumable(trainer, options) if is_in_task else trainer
+        for support in (lightning_trainer, lightning_predict) if is_in_task else ():
+            support.make_resumable(trainer, options)
+        return trainer
     if options != DEFAULTS:
         raise TypeError(
             "`name`, `every` and `hold_batch` are for a Trainer. In a loop of your own, call checkpoint.save as often "
