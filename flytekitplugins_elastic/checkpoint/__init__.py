@@ -16,17 +16,20 @@ Source = str | os.PathLike[str]
 __all__ = ["load", "load_per_rank", "persist", "reset", "save", "should_save", "steps"]
 
 
-def save(state: Any, *, step: int, per_rank: Any = None) -> None:
+def save(state: Any, *, step: int, per_rank: Any = None, background: bool = False) -> None:
     """Copies `state` into the node's memory. Peers and the blob store get it from there.
 
     A node keeps the state once, so its large tensors must be the same on every rank, but for the shards of DTensors.
     Small values that differ, such as a cursor, come back to each rank as its own, and only at the same world size.
     `per_rank` may differ in any way, and a job of another size goes on without it. Both are any nesting of tensors,
     NumPy arrays, plain values, and objects that have `state_dict` and `load_state_dict`.
+
+    With `background`, weights and the optimizer's state are copied during the next forward and backward pass, and the
+    next `optimizer.step()` waits for that. The step that is saved is the same.
     """
     from .client.last_save import last_save
 
-    _session().save(state, step, per_rank)
+    _session().save(state, step, per_rank, background=background and not last_save.is_due)
     last_save.pause()
 
 

@@ -60,7 +60,7 @@ def export(source: str, file: Path, step: int | None, key: str | None) -> None:
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as drafts:
         client = current_client()
         resume = client.ask(FindStep(None, uri_of(source), step, 0), Resume)
-        reader = Reader(client, resume, is_source=True)
+        reader = Reader(client, resume, None)
         select = None if key is None else partial(wanted_keys, [key])
         state, _ = reader.fill(Key(resume.step, "state"), None, "state", select, _PlainFiller)
         if key is not None:

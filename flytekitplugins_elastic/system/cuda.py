@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -88,6 +90,42 @@ def record_event(gpu: torch.device) -> Any:
 def wait_for_copies(gpus: Iterable[torch.device]) -> None:
     for event in [record_event(gpu) for gpu in gpus]:
         event.synchronize()
+
+
+def copy_beside(copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], None]:
+    """Fills host tensors from GPUs, after the kernels queued so far and beside later ones. The result waits."""
+    import torch
+
+    events = []
+    for gpu in dict.fromkeys(source.device for _, source in copies):
+        (stream := _side_stream(gpu)).wait_event(record_event(gpu))
+        with torch.cuda.stream(stream), torch.inference_mode():
+            for target, source in (pair for pair in copies if pair[1].device == gpu):
+                target.copy_(source, non_blocking=True)
+        events.append(stream.record_event())
+
+    def wait() -> None:
+        for event in events:
+            event.synchronize()
+
+    return wait
+
+
+@functools.cache
+def _side_stream(gpu: torch.device) -> Any:
+    return sys.modules["torch"].cuda.Stream(gpu)
+
+
+def has_graphs() -> bool:
+    """Whether the program holds a CUDA graph, whose replays write to tensors without torch's knowledge."""
+    kind = sys.modules["torch"].cuda.CUDAGraph
+    return _has_instances(kind, sys.getrefcount(kind))
+
+
+@functools.lru_cache(1)
+def _has_instances(kind: type, _references: int) -> bool:
+    """Each instance refers to its class, so the search is repeated only when the count of references changes."""
+    return any(issubclass(type(each), kind) for each in gc.get_referrers(kind))
 
 
 def generator_states() -> list[torch.Tensor]:

@@ -66,6 +66,10 @@ def memory_at(address: int, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(address))
 
 
+def is_same_memory(address: int, other: int, size: int) -> bool:
+    return not _libc.memcmp(ctypes.c_void_p(address), ctypes.c_void_p(other), ctypes.c_size_t(size))
+
+
 def read_into(fd: int, offset: int, unfilled: memoryview) -> None:
     while unfilled:
         if not (count := os.preadv(fd, [unfilled[: 1 << 30]], offset)):

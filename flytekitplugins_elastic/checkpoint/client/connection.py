@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import tempfile
 import threading
@@ -24,6 +25,12 @@ class Client:
         self._lock = threading.RLock()
         self._channel: Channel | None = None
         self.round: int = self.ask(Greet(), int)
+
+    def another(self) -> Client:
+        """With a connection of its own."""
+        other = copy.copy(self)
+        other._lock, other._channel = threading.RLock(), None
+        return other
 
     def ask(self, request: Request, answer_type: Any = None) -> Any:
         with self.conversation() as channel:

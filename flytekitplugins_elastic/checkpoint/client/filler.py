@@ -13,10 +13,13 @@ from torch import nn
 
 from ..format import classes
 from ..format.builder import Builder, Path, attribute_path, item_path, path_text, sharded_of, tag_of
-from ..format.modules import bare_name, unwrap
+from ..format.cow import address_of
+from ..format.modules import bare_name, meet, unwrap
 from ..format.tree import MAPPINGS, SEQUENCES
 
 _TENSOR_TAGS = ("tensor", "sparse", "dtensor")
+
+Copy = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Filler(Builder):
@@ -25,8 +28,9 @@ class Filler(Builder):
     Call `fill`, then load the pieces of `dtensors`, then call `finish`.
     """
 
-    def __init__(self, views: Sequence[torch.Tensor], is_source: bool) -> None:
+    def __init__(self, views: Sequence[torch.Tensor], is_source: bool, copy: Copy = torch.Tensor.copy_) -> None:
         super().__init__(views)
+        self._copy = copy
         self.dtensors: dict[int, torch.Tensor] = {}
         self.homeless: list[Path] = []
         """Saved tensors that `into` had no place for."""
@@ -111,7 +115,9 @@ class Filler(Builder):
             return self.tensor(node, path).to(own.device)
         if own.dtype != saved.dtype and not (self._is_in_state_dict or own.requires_grad):
             _fit_dtype(own, saved, path)
-        return own.copy_(saved) if own.layout in (torch.strided, torch.sparse_coo) else saved.to(own.device)
+        if own.layout is torch.strided:
+            return self._copy(own, saved)
+        return own.copy_(saved) if own.layout is torch.sparse_coo else saved.to(own.device)
 
     def _refill(self, saved: Any, own: Any) -> Any:
         """The program may have another name for a set or an array, as it may for a list."""
@@ -129,7 +135,7 @@ class Filler(Builder):
 
     def _is_taken(self, own: torch.Tensor, saved: torch.Tensor) -> bool:
         """`into` may have one tensor in two places that were saved apart, as a start value often is."""
-        place = own.device, own.data_ptr(), own.shape, own.stride()
+        place = own.device, address_of(own), own.shape, own.stride()
         return own.numel() > 0 and self._filled_from.setdefault(place, id(saved)) != id(saved)
 
     def _fill_mapping(self, node: list[Any], own: Mapping[Any, Any], path: Path) -> Any:
@@ -182,7 +188,7 @@ class Filler(Builder):
 
     def _fill_object(self, node: Any, own: Any, path: Path) -> Any:
         was_in_object, self._is_in_object = self._is_in_object, True
-        target = unwrap(own) if isinstance(own, nn.Module) else own
+        target = meet(unwrap(own)) if isinstance(own, nn.Module) else own
         load = target.load_state_dict
         if isinstance(target, nn.Module) and tag_of(node) in MAPPINGS:
             state = self._module_state(node, target.state_dict(), path)

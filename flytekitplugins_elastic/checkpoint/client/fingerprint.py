@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import xxhash
 
+from ...system.memory import memory_at
 from ..format import nodes
 from ..format.builder import tag_of
+from ..format.cow import address_of
 from ..format.messages import Fingerprint, Summary
 from ..format.tree import Flat
 
@@ -33,8 +35,8 @@ def fingerprint(flat: Flat, shared: Set[int], ddp_buffers: Container[int], uncom
         if tag != "tensor":
             return Summary("a plain value", digest(node, flat.tensors), is_shared)
         tensor = flat.tensors[node[0]]
-        may_differ = path.removesuffix("']").endswith(BATCH_NORM_STATISTICS) or tensor.data_ptr() in ddp_buffers
-        return Summary(f"shape {tuple(tensor.shape)}", "" if may_differ else _checksum(tensor), is_shared)
+        may_differ = path.removesuffix("']").endswith(BATCH_NORM_STATISTICS) or address_of(tensor) in ddp_buffers
+        return Summary(f"shape {tuple(tensor.shape)}", "" if may_differ else checksum(tensor), is_shared)
 
     def is_plain(node: Any) -> bool:
         """Such a container may have other keys or another length on each rank."""
@@ -53,20 +55,21 @@ def digest(node: Any, tensors: Sequence[torch.Tensor]) -> str:
     def describe(node: Any) -> Any:
         tag = tag_of(node)
         if tag == "tensor":
-            return tuple(tensors[node[0]].shape), _checksum(tensors[node[0]])
+            return tuple(tensors[node[0]].shape), checksum(tensors[node[0]])
         node = nodes.with_children(node, describe)
         return sorted(map(repr, zip(node[1], node[2], strict=True))) if tag == "dict" else node
 
     return xxhash.xxh3_64_hexdigest(repr(describe(node)).encode())
 
 
-def _checksum(tensor: torch.Tensor) -> str:
+def checksum(tensor: torch.Tensor) -> str:
     """Of all its bytes. A GPU's are added up there, which costs far less than fetching them."""
     if not tensor.numel():
         return ""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
     if data.is_cpu:
-        return xxhash.xxh3_64_hexdigest(data.numpy().data)
-    word = _WORDS.get(tensor.element_size(), torch.int64)
+        return xxhash.xxh3_64_hexdigest(memory_at(address_of(data), data.nbytes))
+    is_aligned = not (data.nbytes % 8 or data.storage_offset() % 8)
+    word = torch.int64 if is_aligned else _WORDS.get(tensor.element_size(), torch.int64)
     return str(data.view(word).sum(dtype=word).item())

@@ -13,15 +13,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ...system.log import logger
 from ..format import classes, layout
 from ..format.builder import Builder, Path, path_text, tag_of
-from ..format.messages import Borrow, CheckpointError, Key, Outline, Preview, Release, Resume
+from ..format.messages import Borrow, CheckpointError, Key, Kind, Outline, Preview, Release, Resume
 from ..format.tree import MAPPINGS
 from .connection import Client
 from .filler import Filler, only_keys
+from .frozen import FrozenTensors
 from .small_values import SmallValues, differences
 
 
 class Reader:
-    def __init__(self, client: Client, resume: Resume, is_source: bool = False) -> None:
+    def __init__(self, client: Client, resume: Resume, frozen: Mapping[Kind, FrozenTensors] | None) -> None:
+        """`frozen` is this worker's, for a step of its own job. It is None for another job's."""
+        self._frozen, is_source = frozen, frozen is None
         self._client, self._step, self._folder, self._is_source = client, resume.step, resume.folder, is_source
 
     def read_state(self, into: Any) -> Any:
@@ -48,9 +51,10 @@ class Reader:
         self, key: Key, into: Any, name: str, select: Callable[[Any], Any] | None, kind: type[Filler] = Filler
     ) -> tuple[Any, Filler]:
         values = self._own_values(into) if key.kind == "state" and self._has_values else None
-        with self._borrowed(key) as fd, torch.no_grad():
-            skeleton, views = values.put_into(*layout.read_views(fd)) if values else layout.read_views(fd)
-            filler = kind(views, self._is_source)
+        with self._borrowed(key) as (fd, file), torch.no_grad():
+            skeleton, views = values.put_into(*layout.read_views(fd, file)) if values else layout.read_views(fd, file)
+            frozen = FrozenTensors() if self._frozen is None else self._frozen[key.kind]
+            filler = kind(views, self._is_source, partial(frozen.restore, file=None if self._is_source else file))
             state = filler.fill(select(skeleton) if select else skeleton, into, (name,))
         if filler.dtensors:
             from .sharded import load_pieces
@@ -64,8 +68,8 @@ class Reader:
 
     @contextlib.contextmanager
     def pieces(self, rank: int) -> Iterator[Any]:
-        with self._borrowed(Key(self._step, "shard", rank)) as fd:
-            skeleton, views = layout.read_views(fd)
+        with self._borrowed(Key(self._step, "shard", rank)) as files:
+            skeleton, views = layout.read_views(*files)
             yield Builder(views).build(skeleton, ("shard",))
 
     @property
@@ -96,22 +100,22 @@ class Reader:
         return first
 
     def _values_of(self, rank: int) -> SmallValues:
-        with self._borrowed(Key(self._step, "values", rank)) as fd:
-            skeleton, views = layout.read_views(fd)
+        with self._borrowed(Key(self._step, "values", rank)) as files:
+            skeleton, views = layout.read_views(*files)
             copies = {id(view): view.clone() for view in views}  # Tied tensors have one view.
             return SmallValues(skeleton, [copies[id(view)] for view in views])
 
     def _copy_of(self, key: Key, name: str) -> Any:
         header = None if self._folder else self._client.ask(Preview(key), str | None)
         expected = layout.BlankValue(header) if header else None
-        with self._borrowed(key) as fd:
-            return layout.read_copy(fd, expected, name)
+        with self._borrowed(key) as (fd, file):
+            return layout.read_copy(fd, expected, name, file)
 
     @contextlib.contextmanager
-    def _borrowed(self, key: Key) -> Iterator[int]:
+    def _borrowed(self, key: Key) -> Iterator[tuple[int, layout.FrozenFile | None]]:
         with self._client.conversation() as server:
-            server.ask(Borrow(key, self._folder))
-            yield server.fds[0]
+            frozen = server.ask(Borrow(key, self._folder), str | None)
+            yield server.fds[0], layout.FrozenFile(frozen, server.fds[1]) if frozen else None
             server.ask(Release())
 
 

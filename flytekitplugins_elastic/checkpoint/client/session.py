@@ -13,12 +13,13 @@ import xxhash
 from ...progress import note_save
 from ..format import layout
 from ..format import messages as m
-from ..format.messages import SMALL_PART, CheckpointError, Fingerprint, Key, Kind, Resume, Step, Version
+from ..format.messages import CheckpointError, Fingerprint, Key, Kind, Resume, Step, Version
 from ..format.tree import Flat
 from .connection import Client, current_client, give_standalone_server_a_folder
 from .fingerprint import fingerprint, is_compared
 from .reader import Reader
 from .small_values import DDPBuffers, SmallValues, shared_tensors
+from .writer import Writer
 
 
 class Session:
@@ -31,12 +32,18 @@ class Session:
         self._may_go_back = self._values_differ = False
         self._ddp_buffers = DDPBuffers()
         self._compares = client.world_size > 1
-        self._layouts: dict[Kind, layout.Layout] = {}
-        self._targets: dict[int, layout.Target] = {}
-        self._scratch: dict[Kind, layout.Scratch] = {}
+        self._writer = Writer(client)
 
-    def save(self, state: Any, step: int, per_rank: Any = None, uncompared: Sequence[str] = ()) -> None:
+    @property
+    def seconds_waited(self) -> float:
+        """For copies in the background, in all."""
+        return self._writer.background.seconds_waited
+
+    def save(
+        self, state: Any, step: int, per_rank: Any = None, uncompared: Sequence[str] = (), background: bool = False
+    ) -> None:
         """`uncompared` names keys of the state, such as logs and timers, of which any rank's will do."""
+        self._writer.background.finish()
         client, version, flat = self.client, self._version_of(step), Flat(state)
         parts: dict[Kind, layout.Value] = {"state": flat}
         if per_rank is not None:
@@ -56,13 +63,13 @@ class Session:
                 self._compare(saved, fingerprint(flat, shared, self._ddp_buffers.addresses(flat), uncompared))
         if client.local_rank:
             del parts["state"]  # The node needs it once.
-        self._write(saved, parts)
+        self._writer.write(saved, parts, saved.has_ranked_parts or self._values_differ, background)
         self._saved, self._chosen, self._may_go_back = saved, None, False
         note_save(version.step)
 
     def load(self, into: Any = None, source: Any = None, step: int | None = None) -> Any:
         resume, is_chosen = self._find(source, step), source is not None or step is not None
-        state = resume and Reader(self.client, resume, is_source=source is not None).read_state(into)
+        state = resume and Reader(self.client, resume, self._writer.frozen if source is None else None).read_state(into)
         self._chosen = resume if is_chosen else None
         self._may_go_back |= is_chosen
         return state
@@ -70,22 +77,24 @@ class Session:
     def load_keys(self, into: dict[str, Any]) -> dict[str, Any] | None:
         """As `load`, without the cost of the keys that `into` lacks. Those that were not saved stay as they are."""
         resume = self._find(None, None)
-        return Reader(self.client, resume).read_keys(into) if resume else None
+        return Reader(self.client, resume, self._writer.frozen).read_keys(into) if resume else None
 
     def load_per_rank(self, into: Any = None, source: Any = None, step: int | None = None) -> Any:
         resume = self._chosen if self._chosen and source is None and step is None else self._find(source, step)
         if resume is None or not resume.has_per_rank or "rank" not in resume.step.kinds:
             return None
-        return Reader(self.client, resume).read(Key(resume.step, "rank", self.client.rank), into, "per_rank")
+        return Reader(self.client, resume, self._writer.frozen).read(
+            Key(resume.step, "rank", self.client.rank), into, "per_rank"
+        )
 
     def steps(self, source: Any = None) -> list[int]:
-        steps: list[int] = self.client.ask(m.ListSteps(self._saved, uri_of(source)), list[int])
+        steps: list[int] = self.client.ask(m.ListSteps(self._settle(), uri_of(source)), list[int])
         return steps
 
     def persist(self, name: str | None = None) -> str:
         if name is not None and not (isinstance(name, str) and name.isprintable() and name):
             raise ValueError(f'name={name!r} is not valid: use a text, such as "best".')
-        resume = Resume(self._saved) if self._saved else self._find(None, None)
+        resume = Resume(saved) if (saved := self._settle()) else self._find(None, None)
         if resume is None:
             raise CheckpointError("There is no step to persist: call checkpoint.save first.")
         give_standalone_server_a_folder()
@@ -93,7 +102,7 @@ class Session:
         return uri
 
     def _find(self, source: Any, step: int | None) -> Resume | None:
-        request: m.Request = m.FindResume(self._saved)
+        request: m.Request = m.FindResume(self._settle())
         if source is not None or step is not None:
             self._searches += 1
             request = m.FindStep(self._saved, uri_of(source), None if step is None else _whole(step), self._searches)
@@ -122,36 +131,15 @@ class Session:
         self._compares = verdict.kind != "rank 0 does not save"
         self._values_differ |= verdict.values_differ
 
-    def _write(self, saved: Step, parts: dict[Kind, layout.Value]) -> None:
-        small_parts: dict[Kind, bytes] = {}
-        with self.client.conversation() as server:
-            for kind, flat in parts.items():
-                packed = layout.Packed(flat, self._layouts.get(kind))
-                self._layouts[kind] = packed.layout
-                if packed.size <= SMALL_PART or kind == "values":
-                    small_parts[kind] = self._as_bytes(kind, packed)
-                else:
-                    reserved = server.ask(m.Reserve(saved.key(kind, self.client.rank), packed.size), m.Reserved)
-                    self._target(reserved, server.fds[0], packed.layout.end).write(packed)
-            waits = saved.has_ranked_parts or self._values_differ
-            server.send(m.Commit(saved, self.client.rank, small_parts, waits))
-            if waits:
-                server.await_answer()
-
-    def _as_bytes(self, kind: Kind, packed: layout.Packed) -> bytes:
-        # Taken out while in use, since a signal handler may save in the middle of a save.
-        scratch = self._scratch.pop(kind, None)
-        if scratch is None or scratch.capacity < packed.layout.end:
-            scratch = layout.Scratch(max(SMALL_PART, 2 * packed.layout.end))
-        contents = scratch.to_bytes(packed)
-        self._scratch[kind] = scratch
-        return contents
-
-    def _target(self, reserved: m.Reserved, fd: int, size: int) -> layout.Target:
-        self._targets = {buffer: target for buffer, target in self._targets.items() if buffer in reserved.living}
-        if reserved.buffer not in self._targets or self._targets[reserved.buffer].capacity < size:
-            self._targets[reserved.buffer] = layout.Target(fd)
-        return self._targets[reserved.buffer]
+    def _settle(self) -> Step | None:
+        """The last save, once it is complete."""
+        self._writer.background.finish()
+        if self._saved and self._writer.background.is_lost:
+            raise CheckpointError(
+                f"Step {self._saved.version.step} has not been saved, since the program changed a tensor while it was "
+                "being copied: save again, without background=True."
+            )
+        return self._saved
 
 
 def uri_of(source: Any) -> str | None:

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..format import nodes
 from ..format.builder import Path, attribute_path, item_path, path_text, tag_of
+from ..format.cow import address_of
 from ..format.messages import CheckpointError
 from ..format.nodes import key_text, leaves
 from ..format.tree import MAPPINGS, SEQUENCES, Flat
@@ -43,7 +44,7 @@ class DDPBuffers:
             found = gc.get_referrers(DistributedDataParallel, *DistributedDataParallel.__subclasses__())
             self._wrappers.update(each for each in found if issubclass(type(each), DistributedDataParallel))
         modules = (wrapper for wrapper in self._wrappers if getattr(wrapper, "broadcast_buffers", False))
-        return {buffer.data_ptr() for module in modules for buffer in module.buffers() if not buffer.is_sparse}
+        return {address_of(buffer) for module in modules for buffer in module.buffers() if not buffer.is_sparse}
 
 
 def shared_tensors(state: Flat, ddp_buffers: DDPBuffers) -> set[int]:
@@ -56,7 +57,7 @@ def shared_tensors(state: Flat, ddp_buffers: DDPBuffers) -> set[int]:
         else:
             of_small_models += indices
     if of_small_models and (addresses := ddp_buffers.addresses(state)):
-        shared.update(index for index in of_small_models if state.tensors[index].data_ptr() in addresses)
+        shared.update(index for index in of_small_models if address_of(state.tensors[index]) in addresses)
     room = MAX_BYTES
     for index in sorted((index for index in range(len(sizes)) if index not in shared), key=sizes.__getitem__):
         room -= sizes[index] + _PADDING

@@ -73,7 +73,7 @@ class Channel:
 
     def _receive(self) -> Answer:
         close_all(self.fds)
-        start, self.fds, flags, _ = socket.recv_fds(self._socket, LENGTH.size, 1)
+        start, self.fds, flags, _ = socket.recv_fds(self._socket, LENGTH.size, 2)
         if flags & socket.MSG_CTRUNC:  # The kernel has dropped the descriptor.
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         (length,) = LENGTH.unpack(start + self._read(LENGTH.size - len(start)))

@@ -1,4 +1,7 @@
-"""How one part of a checkpoint lies in a memory file: a preamble, the tensors' bytes, then a JSON header."""
+"""How one part of a checkpoint lies in a memory file: a preamble, the tensors' bytes, then a JSON header.
+
+Tensors that do not change lie in a second file, the frozen one, which the header names.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +12,26 @@ import mmap
 import os
 import struct
 import weakref
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+import xxhash
 
 from ...system import cuda
-from ...system.memory import OwnOffset, map_file, memory_at, memory_file, populate, read_into
+from ...system.memory import OwnOffset, is_same_memory, map_file, memory_at, memory_file, populate, read_into
 from .builder import Builder
+from .cow import address_of
 from .leaves import dtype_named
+from .messages import CheckpointError
 
 _PREAMBLE = struct.Struct("<QQ")
 """The header's offset and length."""
 _ALIGNMENT = 64
 
-_Entry = tuple[torch.dtype, tuple[int, ...], int]
-"""A tensor's dtype, shape and offset. Tied tensors have the same offset."""
+_Entry = tuple[torch.dtype, tuple[int, ...], int, bool]
+"""A tensor's dtype, shape and offset, and whether that is in the frozen file. Tied tensors have the same entry."""
 
 
 class Value(Protocol):
@@ -39,34 +47,40 @@ class Layout:
 
     def __init__(self, signature: tuple[Any, ...]) -> None:
         self.signature = signature
-        dtypes, shapes, twins = signature
-        self.own = [index for index in range(len(dtypes)) if index not in twins]
+        dtypes, shapes, twins, frozen = signature
+        self.own = [index for index in range(len(dtypes)) if index not in twins and index not in frozen]
         sizes = {index: shapes[index].numel() * dtypes[index].itemsize for index in self.own}
-        offsets, self.end = {}, _ALIGNMENT
+        offsets, self.end = dict(frozen), _ALIGNMENT
         self.gaps: list[tuple[int, int]] = []
         # Small tensors, such as batch norm's, may differ between nodes. Side by side, they are in one stored piece.
         for index in sorted(sizes, key=sizes.__getitem__):
             offsets[index] = self.end
             self.end += (sizes[index] // _ALIGNMENT + 1) * _ALIGNMENT
             self.gaps.append((offsets[index] + sizes[index], self.end))
-        self.entries: list[_Entry] = [
-            (dtype, tuple(shapes[index]), offsets[twins.get(index, index)]) for index, dtype in enumerate(dtypes)
-        ]
-        self.table = json.dumps([(str(dtype), shape, offset) for dtype, shape, offset in self.entries])
+        firsts = [index if index in frozen else twins.get(index, index) for index in range(len(dtypes))]
+        self.entries: list[_Entry] = [(dtypes[i], tuple(shapes[i]), offsets[i], i in frozen) for i in firsts]
+        self.table = json.dumps([(str(entry[0]), *entry[1 : 3 + entry[3]]) for entry in self.entries])
 
     @classmethod
-    def of(cls, tensors: list[torch.Tensor], last: Layout | None) -> Layout:
-        signature = [tensor.dtype for tensor in tensors], [tensor.shape for tensor in tensors], _find_twins(tensors)
+    def of(cls, tensors: list[torch.Tensor], last: Layout | None, frozen: Mapping[int, int]) -> Layout:
+        signature = [each.dtype for each in tensors], [each.shape for each in tensors], _find_twins(tensors), frozen
         return last if last and last.signature == signature else cls(signature)
 
 
 class Packed:
-    """A value that is ready to be copied."""
+    """A value that is ready to be copied. `offsets` has, by index, where `frozen` holds some of its tensors."""
 
-    def __init__(self, flat: Value, last: Layout | None = None) -> None:
-        self.tensors = flat.tensors
-        self.layout = Layout.of(flat.tensors, last)
-        self.header = f"[{json.dumps(flat.skeleton, check_circular=False)},{self.layout.table}]".encode()
+    def __init__(
+        self,
+        flat: Value,
+        last: Layout | None = None,
+        frozen: FrozenFile | None = None,
+        offsets: Mapping[int, int] | None = None,
+    ) -> None:
+        self.tensors, self.frozen = flat.tensors, frozen
+        self.layout = Layout.of(flat.tensors, last, offsets or {})
+        name = f',"{frozen.name}"' if frozen else ""
+        self.header = f"[{json.dumps(flat.skeleton, check_circular=False)},{self.layout.table}{name}]".encode()
         self.size = self.layout.end + len(self.header)
 
 
@@ -80,10 +94,9 @@ class Target:
         self._views: list[torch.Tensor] = []
         self._may_pin = may_pin
 
-    def write_tensors(self, packed: Packed) -> None:
-        layout, sources = packed.layout, packed.tensors
-        if len(layout.own) < len(sources):
-            sources = [sources[index] for index in layout.own]
+    def write_tensors(self, packed: Packed, later: Container[int] = ()) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Gives the copies that are yet to be made, of the tensors whose indices are in `later`."""
+        layout, sources, left = packed.layout, [packed.tensors[index] for index in packed.layout.own], []
         gpus = [*dict.fromkeys(each.device for each in sources if each.is_cuda)] if cuda.is_initialized() else []
         if gpus and self._may_pin:
             self._pin(gpus[0])
@@ -92,20 +105,24 @@ class Target:
                 self._layout, self._views = layout, [_view(self._memory, layout.entries[i]) for i in layout.own]
                 for start, end in layout.gaps:  # So that equal states have equal bytes, whatever was here before.
                     self._memory[start:end] = bytes(end - start)
-            for view, source in zip(self._views, sources, strict=True):
+            for index, view, source in zip(layout.own, self._views, sources, strict=True):
+                if index in later:
+                    left.append((view, source.detach()))
+                    continue
                 try:
                     view.copy_(source, bool(gpus) and source.is_cuda)
                 except (NotImplementedError, RuntimeError):
                     _as_bits(view).copy_(_as_bits(source))
         cuda.wait_for_copies(gpus)
         _PREAMBLE.pack_into(self._memory, 0, layout.end, len(packed.header))
+        return left
 
-    def write(self, packed: Packed) -> None:
+    def write(self, packed: Packed, later: Container[int] = ()) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """The header goes past the mapping, so one that grows with a log needs no new mapping and no new pin."""
-        self.write_tensors(packed)
         with io.BufferedWriter(OwnOffset(self._file.fd)) as file:
             file.seek(packed.layout.end)
             file.write(packed.header)
+        return self.write_tensors(packed, later)
 
     def _pin(self, gpu: torch.device) -> None:
         self._may_pin = False
@@ -126,43 +143,82 @@ class Scratch(Target):
         return self._memory[: packed.layout.end] + packed.header
 
 
+class FrozenFile:
+    """It is never written again. Its name is a digest of its bytes, and so the same on every node that has those."""
+
+    def __init__(self, name: str, fd: int) -> None:
+        self.name, self.fd, self.size = name, os.dup(fd), os.fstat(fd).st_size
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.memory = mmap.mmap(fd, self.size)
+        self._start = torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr()
+
+    @classmethod
+    def of(cls, tensors: list[torch.Tensor]) -> tuple[FrozenFile, list[int]]:
+        """Also gives each tensor's offset."""
+        packed = Packed(_Tensors(None, tensors))
+        with open(memory_file("frozen"), "rb+") as file:
+            file.truncate(packed.size)
+            Target(file.fileno(), may_pin=False).write(packed)
+            name = xxhash.xxh3_128_hexdigest(map_file(file.fileno(), packed.size))  # type: ignore[arg-type]
+            return cls(name, file.fileno()), [offset for _, _, offset, _ in packed.layout.entries]
+
+    def view(self, offset: int, like: torch.Tensor) -> torch.Tensor:
+        return _view(self.memory, (like.dtype, tuple(like.shape), offset, True))
+
+    def offset_of(self, view: torch.Tensor) -> int | None:
+        return offset if 0 <= (offset := view.data_ptr() - self._start) < self.size else None
+
+    def equals(self, offset: int, tensor: torch.Tensor) -> bool:
+        """Bit for bit."""
+        dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        return is_same_memory(address_of(dense), self._start + offset, dense.nbytes)
+
+
+@dataclass(frozen=True)
+class _Tensors:
+    skeleton: Any
+    tensors: list[torch.Tensor]
+
+
 class BlankValue:
     """New tensors for the value that a header describes. Making them is most of the cost, and needs no data yet."""
 
     def __init__(self, header: str) -> None:
         self.header = header
-        self._skeleton, table = json.loads(header)
+        self._skeleton, table, *_ = json.loads(header)
         entries = _entries_of(table)
         blanks = {entry: torch.empty(entry[1], dtype=entry[0], device="cpu") for entry in dict.fromkeys(entries)}
         self._tensors = [blanks[entry] for entry in entries]
-        spans = {offset: (blank.data_ptr(), blank.nbytes) for (_, _, offset), blank in blanks.items()}
+        spans = {entry[2:]: (blank.data_ptr(), blank.nbytes) for entry, blank in blanks.items()}
         populate(spans.values())
-        self._targets = {offset: memory_at(*span) for offset, span in spans.items()}
+        self._targets = {place: memory_at(*span) for place, span in spans.items()}
 
-    def fill(self, fd: int, name: str = "state") -> Any:
+    def fill(self, fd: int, name: str = "state", frozen: FrozenFile | None = None) -> Any:
         """Reads the file, which costs less than mapping it."""
-        for offset, target in self._targets.items():
-            read_into(fd, offset, target)
+        for (offset, is_frozen), target in self._targets.items():
+            read_into(_given(frozen).fd if is_frozen else fd, offset, target)
         return Builder(self._tensors).build(self._skeleton, (name,))
 
 
-def read_copy(fd: int, expected: BlankValue | None = None, name: str = "state") -> Any:
+def read_copy(
+    fd: int, expected: BlankValue | None = None, name: str = "state", frozen: FrozenFile | None = None
+) -> Any:
     header = read_header(fd)
-    return (expected if expected and expected.header == header else BlankValue(header)).fill(fd, name)
+    return (expected if expected and expected.header == header else BlankValue(header)).fill(fd, name, frozen)
 
 
-def read_views(fd: int) -> tuple[Any, list[torch.Tensor]]:
-    """The skeleton and its tensors, which are views of the file, good only while it is held."""
-    skeleton, table = json.loads(read_header(fd))
+def read_views(fd: int, frozen: FrozenFile | None = None) -> tuple[Any, list[torch.Tensor]]:
+    """The skeleton and its tensors, which are views of the files, good only while those are held."""
+    skeleton, table, *_ = json.loads(read_header(fd))
     memory, entries = map_file(fd, read_preamble(fd)[0]), _entries_of(table)
-    views = {entry: _view(memory, entry) for entry in entries}
+    views = {entry: _view(_given(frozen).memory if entry[3] else memory, entry) for entry in entries}
     return skeleton, [views[entry] for entry in entries]
 
 
 def read_outline(fd: int) -> Any:
     """A shard with each tensor replaced by its shape."""
-    skeleton, table = json.loads(read_header(fd))
-    return Builder([shape for _, shape, _ in table]).build(skeleton, ("shard",))
+    skeleton, table, *_ = json.loads(read_header(fd))
+    return Builder([shape for _, shape, *_ in table]).build(skeleton, ("shard",))
 
 
 def read_header(fd: int) -> str:
@@ -178,11 +234,17 @@ def read_preamble(fd: int) -> tuple[int, ...]:
 
 def _entries_of(table: list[Any]) -> list[_Entry]:
     dtypes = {name: dtype_named(name) for name in {row[0] for row in table}}
-    return [(dtypes[name], tuple(shape), offset) for name, shape, offset in table]
+    return [(dtypes[name], tuple(shape), offset, any(is_frozen)) for name, shape, offset, *is_frozen in table]
+
+
+def _given(frozen: FrozenFile | None) -> FrozenFile:
+    if frozen is None:
+        raise CheckpointError("A part of the checkpoint has come without its frozen tensors.")
+    return frozen
 
 
 def _view(memory: mmap.mmap, entry: _Entry) -> torch.Tensor:
-    dtype, shape, offset = entry
+    dtype, shape, offset, _ = entry
     if not (count := math.prod(shape)):
         return torch.empty(shape, dtype=dtype, device="cpu")
     flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
@@ -196,7 +258,7 @@ def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def _find_twins(tensors: list[torch.Tensor]) -> dict[int, int]:
     """Maps each tensor that is tied to an earlier one to that one."""
-    addresses = [tensor.data_ptr() for tensor in tensors]
+    addresses = [*map(address_of, tensors)]
     if len(set(addresses)) == len(addresses):
         return {}
     first: dict[int, int] = {}

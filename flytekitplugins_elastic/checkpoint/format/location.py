@@ -98,3 +98,11 @@ def write_whole(filesystem: Any, uri: str, data: bytes, exclusive: bool = False)
         with open(draft := os.path.join(drafts, "draft"), "wb") as file:
             file.write(data)
         (os.link if exclusive else os.replace)(draft, path)
+
+
+def copy_within(filesystem: Any, source: str, target: str) -> None:
+    """The bytes do not pass through this machine."""
+    if isinstance(filesystem, LocalFileSystem):
+        os.link(source.removeprefix("file://"), target.removeprefix("file://"))
+    else:
+        filesystem.cp_file(source, target)

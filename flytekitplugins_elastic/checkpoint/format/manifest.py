@@ -12,7 +12,8 @@ from .messages import CheckpointError, FileInfo, Kind, Step, Version
 
 T = TypeVar("T")
 
-FORMAT = 2
+FORMAT, FORMAT_WITH_FROZEN = 2, 3
+"""Only the manifest of a step that has frozen tensors needs format 3."""
 MANIFEST, PREVIOUS = "manifest.json", "previous.json"
 PIECE_SIZE = 32 << 20
 NO_OUTLINE = Raw(b"null")
@@ -35,6 +36,8 @@ class StoredPart(Struct, omit_defaults=True):
     """The xxh3_128 of each `PIECE_SIZE` bytes."""
     outline: Raw = NO_OUTLINE
     """Of a shard: each DTensor's offsets and shape, so that a reader fetches only the shards that it needs."""
+    frozen: str | None = None
+    """The name of the frozen file that it points into."""
 
 
 class Health(Struct):
@@ -100,7 +103,7 @@ def encode(document: Versioned) -> bytes:
 
 def decode(data: bytes, kind: type[T], uri: str) -> T:
     try:
-        if (found := msgspec.json.decode(data, type=Versioned).format) > FORMAT:
+        if (found := msgspec.json.decode(data, type=Versioned).format) > FORMAT_WITH_FROZEN:
             raise CheckpointError(f"{uri} has format {found}, which needs a newer flytekitplugins-elastic.")
         document: Any = msgspec.json.decode(data, type=FirstManifest if (kind, found) == (Manifest, 1) else kind)
     except msgspec.DecodeError as error:
@@ -125,6 +128,10 @@ def step_of(manifest: Manifest | FirstManifest, version: Version) -> Step:
     kinds: tuple[Kind, ...] = ("state", "rank", "shard", "values")
     stored = {name.partition("-")[0] for name in manifest.parts}
     return Step(version, manifest.world_size, tuple(kind for kind in kinds if kind in stored))
+
+
+def frozen_part(name: str) -> str:
+    return f"frozen-{name}"
 
 
 def piece_uri(prefix: str, index: int, digest: str) -> str:

@@ -115,9 +115,19 @@ class Greet(Request, frozen=True):
     """Gives the round's number."""
 
 
+class Frozen(Struct, frozen=True):
+    """A file of tensors that do not change, which a part points into."""
+
+    name: str
+    size: int
+
+
 class Reserve(Request, frozen=True):
+    """Gives the buffer's descriptor. With `frozen` it comes with that file's, and also gives the node's own of that."""
+
     key: Key
     size: int
+    frozen: Frozen | None = None
 
 
 class Reserved(Struct, frozen=True):
@@ -183,7 +193,7 @@ class Persist(Request, frozen=True):
 
 
 class Borrow(Request, frozen=True):
-    """Gives a descriptor, and keeps its contents until the next request."""
+    """Gives a descriptor, and keeps its contents until the next request. A frozen file's follows, with its name."""
 
     key: Key
     folder: str | None = None

@@ -10,7 +10,7 @@ import torch
 from msgspec import Struct
 
 from .builder import tag_of
-from .layout import read_views
+from .layout import FrozenFile, read_views
 from .messages import Kind
 from .nodes import leaves, tensors_in
 
@@ -45,10 +45,19 @@ class Scan(Struct):
     """For each path in a shard, the one that its DTensor has in the state."""
 
 
-def scan(fd: int, kind: Kind) -> Scan:
+def scan(fd: int, kind: Kind, frozen: FrozenFile | None = None, known: dict[int, Finiteness] | None = None) -> Scan:
+    """`known` has what earlier scans found in the frozen file, by offset. This one adds to it."""
+
+    def finiteness(tensor: torch.Tensor) -> Finiteness:
+        if known is None or (offset := frozen.offset_of(tensor) if frozen else None) is None:
+            return _finiteness(tensor)
+        if offset not in known:
+            known[offset] = _finiteness(tensor)
+        return known[offset]
+
     if kind == "values":  # Rank 0's are in the state.
         return Scan()
-    (skeleton, tensors), found = read_views(fd), Scan()
+    (skeleton, tensors), found = read_views(fd, frozen), Scan()
     for path, node in leaves(skeleton, tensors, root="per_rank" if kind == "rank" else kind):
         if type(node) is float:
             worst = Finiteness(math.isnan(node) + (not math.isfinite(node)))
@@ -57,7 +66,7 @@ def scan(fd: int, kind: Kind) -> Scan:
             found.dtensors[f"shard[{node[1]}]['tensor']"] = path
             continue
         elif floats := [tensors[index] for index in tensors_in(node) if tensors[index].dtype in _FLOATS]:
-            worst = max(map(_finiteness, floats))
+            worst = max(map(finiteness, floats))
             is_array = kind == "shard" or (tag_of(node) != "numpy_scalar" and floats[0].dim() > 0)
         else:
             continue

@@ -17,6 +17,7 @@ from .blob.claim import Claim
 from .blob.pieces import Pieces
 from .blob.store import BlobStore
 from .files import Files
+from .memory.buffer import FrozenBuffers
 from .memory.digests import Digest
 from .memory.pool import BufferPool
 from .peers.messages import Opening
@@ -116,7 +117,8 @@ class NodeCheckpoints:
         self.token, self.report = secrets.token_hex(16), report
         self.round: RoundState | None = None
         self.blob = BlobStore(any_filesystem)
-        self.pieces = Pieces(self.blob)
+        self.frozen = FrozenBuffers()
+        self.pieces = Pieces(self.blob, self.frozen)
         self.catalog: Catalog | None = None
         self.claim: Claim | None = None
         self.generation = 0
@@ -135,7 +137,7 @@ class NodeCheckpoints:
 
     def use(self, location: BlobLocation) -> None:
         self.blob = BlobStore(location.filesystem)
-        self.pieces = Pieces(self.blob)
+        self.pieces = Pieces(self.blob, self.frozen)
         self.catalog = Catalog(self.blob, location.folder, location.previous, location.output_prefix)
         self.claim = Claim(self.blob, location.folder, location.claimant) if location.claimant else None
 

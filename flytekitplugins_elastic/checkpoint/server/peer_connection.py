@@ -9,6 +9,7 @@ from typing import Any
 from ...system.threads import in_thread, together
 from ..format import layout
 from ..format import messages as m
+from ..format.manifest import frozen_part
 from .files import Files
 from .memory.buffer import Buffer
 from .peers import messages as p
@@ -108,8 +109,8 @@ class PeerConnection(contextlib.AsyncExitStack):
                 for key in keys:
                     self._holds.enter_context(self._held(key))
                 node.changes.announce()
-            case p.Upload(folder, pieces):
-                return await together(self._upload_piece(folder, *piece) for piece in pieces)
+            case p.Upload(folder, pieces, is_frozen):
+                return await together(self._upload_piece(folder, *piece, is_frozen) for piece in pieces)
             case p.Inspect(key):
                 with self._held(key) as buffer:
                     return await in_thread("inspect", inspect, key, buffer)
@@ -122,9 +123,11 @@ class PeerConnection(contextlib.AsyncExitStack):
                 return await uploader.persist(node.round, step, name)
         return None
 
-    async def _upload_piece(self, folder: str, key: m.Key, index: int) -> str:
+    async def _upload_piece(self, folder: str, key: m.Key, index: int, is_frozen: bool) -> str:
         with self._held(key) as buffer:
-            return await self._node.pieces.upload(f"{folder}/{key.name}", buffer, index)
+            frozen = buffer.frozen if is_frozen else None
+            name, contents = (frozen_part(frozen.name), frozen.contents) if frozen else (key.name, buffer)
+            return await self._node.pieces.upload(f"{folder}/{name}", contents, index)
 
     async def _copy(self, step: m.Step) -> None:
         state = self._round.state

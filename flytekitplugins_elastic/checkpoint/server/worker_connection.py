@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ...system.threads import in_thread
 from ..format import messages as m
-from .memory.buffer import Buffer
+from .memory.buffer import Buffer, FrozenBuffer
 from .memory.digests import digest_of
 from .peers.link import Link
 from .service import Service
@@ -41,8 +41,8 @@ class WorkerConnection(contextlib.AsyncExitStack):
             raise m.CheckpointError("The round is over.")
         restore = self._round.restore or await link.keep_waiting(self._round.open())
         match request:
-            case m.Reserve(key, size):
-                await self._reserve(key, size)
+            case m.Reserve(key, size, frozen):
+                await self._reserve(key, size, frozen and self._take_frozen(frozen))
             case m.Commit():
                 await self._commit(request, restore)
             case m.Greet():
@@ -60,15 +60,26 @@ class WorkerConnection(contextlib.AsyncExitStack):
             case _:
                 await self._load(request, restore)
 
-    async def _reserve(self, key: m.Key, size: int) -> None:
+    def _take_frozen(self, frozen: m.Frozen) -> FrozenBuffer:
+        self._require_descriptor()
+        contents = Buffer(self._link.fds.pop())
+        contents.size = frozen.size
+        return self._node.frozen.add(frozen.name, contents)
+
+    def _require_descriptor(self) -> None:
+        if not self._link.fds:
+            raise m.CheckpointError("The agent has no descriptor left: raise `ulimit -n`.")
+
+    async def _reserve(self, key: m.Key, size: int, frozen: FrozenBuffer | None) -> None:
         pool = self._node.buffers
         await self._node.await_room(key, size, is_own=True)
         while self._node.is_allocating:  # Or the check of free memory would miss another rank's buffer.
             await self._link.keep_waiting(self._node.changes.until(lambda: not self._node.is_allocating))
         buffer = self._writes.enter_context(pool.writing(key, size))
+        buffer.frozen = frozen
         if not buffer.is_allocated:
             await self._allocate(buffer)
-        await self._link.answer(m.Reserved(buffer.id, pool.living()), [buffer.fd])
+        await self._link.answer(m.Reserved(buffer.id, pool.living()), buffer.fds)
 
     async def _allocate(self, buffer: Buffer) -> None:
         self._node.is_allocating = True
@@ -110,7 +121,7 @@ class WorkerConnection(contextlib.AsyncExitStack):
                 await link.answer(await link.keep_waiting(restore.steps(saved, source)))
             case m.Borrow(key, folder):
                 buffer = await link.keep_waiting(self._loan.enter_async_context(restore.part(key, folder)))
-                await link.answer(fds=[buffer.fd])
+                await link.answer(buffer.frozen and buffer.frozen.name, buffer.fds)
             case m.Outline(key, folder):
                 await link.answer(await link.keep_waiting(restore.outline(key, folder)))
             case m.Preview(key):
@@ -125,8 +136,8 @@ class WorkerConnection(contextlib.AsyncExitStack):
         await link.keep_waiting(files.until_gathered())
         match request:
             case m.PutFile(path) | m.DeleteFile(path):
-                if isinstance(request, m.PutFile) and not link.fds:
-                    raise m.CheckpointError("The agent has no descriptor left: raise `ulimit -n`.")
+                if isinstance(request, m.PutFile):
+                    self._require_descriptor()
                 replaced = await link.keep_waiting(files.prepare_write(path))
                 info = node.files.put(path, link.fds.pop() if link.fds else None, replaced)
                 await link.keep_waiting(files.copy(path, info))

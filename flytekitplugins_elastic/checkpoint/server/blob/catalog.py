@@ -20,6 +20,7 @@ from ...format.manifest import (
     Manifest,
     Persisted,
     Previous,
+    StoredPart,
 )
 from ...format.messages import CheckpointError, Step, Version
 from .store import BATCH, BlobStore
@@ -59,6 +60,8 @@ class Catalog:
         self._is_linked = self._is_announced = self._has_warned_of_link = False
         self._damaged: dict[str, str] = {}
         self._health: dict[Version, Health] = {}
+        self.last_published: tuple[str, dict[str, StoredPart]] = folder, {}
+        """The folder and the parts of a step from which the next can take its frozen tensors."""
 
     def folder_of(self, version: Version) -> str:
         return f"{self.folder}/{files.folder_name(version)}"
@@ -126,7 +129,7 @@ class Catalog:
     def note_damage(self, folder: str, why: str) -> None:
         if folder not in self._damaged:
             logger.warning("skipping the checkpoint %s: %s", folder, why)
-        self._damaged[folder] = why
+        self._damaged[folder], self.last_published = why, (self.folder, {})
 
     def raise_if_damaged(self) -> None:
         """For when no step was found. To go on from nothing would prune what may yet be mended."""
@@ -147,7 +150,7 @@ class Catalog:
             if any(files.piece_uri(name, *piece) not in names for piece in enumerate(part.pieces)):
                 raise CheckpointError(f"{folder} lacks the {name} that a node wrote: use a folder that all nodes share")
         await self.blob.write(f"{folder}/{MANIFEST}", files.encode(manifest))
-        self._health[version] = manifest.health
+        self._health[version], self.last_published = manifest.health, (folder, manifest.parts)
 
     async def note_success(self, version: Version) -> None:
         if (health := await self._health_of(version, folder := self.folder_of(version))) and health.diverged:

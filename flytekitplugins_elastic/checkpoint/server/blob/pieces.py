@@ -10,23 +10,26 @@ from typing import Any
 
 import xxhash
 
+from ....system.log import logger
 from ....system.memory import OwnOffset
 from ....system.threads import in_thread, together
 from ...format import layout
 from ...format.format_1 import read_torch_file
-from ...format.location import write_whole
+from ...format.location import copy_within, write_whole
 from ...format.manifest import (
     PIECE_SIZE,
     CorruptError,
     FirstManifest,
     Manifest,
+    StoredPart,
     TorchFile,
+    frozen_part,
     piece_count,
     piece_size,
     piece_uri,
 )
-from ...format.messages import Key
-from ..memory.buffer import Buffer
+from ...format.messages import CheckpointError, Key
+from ..memory.buffer import Buffer, FrozenBuffers
 from .store import TRANSFER_TIMEOUT, BlobStore, patiently
 
 IN_FLIGHT = 4
@@ -34,7 +37,8 @@ IN_FLIGHT = 4
 
 
 class Pieces:
-    def __init__(self, blob: BlobStore) -> None:
+    def __init__(self, blob: BlobStore, frozen: FrozenBuffers) -> None:
+        self._frozen = frozen
         self._blob, self._uploads, self._downloads = blob, asyncio.Semaphore(IN_FLIGHT), asyncio.Semaphore(IN_FLIGHT)
 
     async def upload(self, prefix: str, buffer: Buffer, index: int) -> str:
@@ -47,6 +51,21 @@ class Pieces:
 
         async with self._uploads:
             return await self._blob.call("write", prefix, upload, TRANSFER_TIMEOUT)
+
+    async def copy(self, source: str, prefix: str, part: StoredPart) -> bool:
+        """Within the store. Tells whether that has worked."""
+
+        async def copy(index: int, digest: str) -> None:
+            uris = piece_uri(source, index, digest), piece_uri(prefix, index, digest)
+            async with self._uploads:
+                await self._blob.call("copy to", prefix, lambda store: copy_within(store, *uris), TRANSFER_TIMEOUT)
+
+        try:
+            await together(copy(*piece) for piece in enumerate(part.pieces))
+        except CheckpointError as error:
+            logger.info("frozen tensors are uploaded again: %s", error)
+            return False
+        return True
 
     async def download(self, prefix: str, size: int, digests: Sequence[str]) -> Buffer:
         if len(digests) != piece_count(size):
@@ -73,11 +92,21 @@ class Pieces:
         if (part := manifest.parts.get(key.name)) is None:
             raise CorruptError(f"its manifest does not list {key.name}")
         if not isinstance(part, TorchFile):
-            return await self.download(f"{folder}/{key.name}", part.size, part.pieces)
+            buffer = await self.download(f"{folder}/{key.name}", part.size, part.pieces)
+            if name := part.frozen:
+                buffer.frozen = self._frozen.get(name) or self._frozen.add(
+                    name, await self._download_frozen(folder, manifest, frozen_part(name))
+                )
+            return buffer
         uri, timeout = f"{folder}/{key.name}.pt", TRANSFER_TIMEOUT * piece_count(part.size)
         async with self._downloads:
             file = await patiently(lambda: self._blob.call("read", uri, partial(_read_whole, uri, part), timeout))
             return await in_thread("convert", _convert, file)
+
+    async def _download_frozen(self, folder: str, manifest: Manifest | FirstManifest, name: str) -> Buffer:
+        if not isinstance(part := manifest.parts.get(name), StoredPart):
+            raise CorruptError(f"its manifest does not list {name}")
+        return await self.download(f"{folder}/{name}", part.size, part.pieces)
 
 
 def hash_pieces(buffer: Buffer) -> list[str]:

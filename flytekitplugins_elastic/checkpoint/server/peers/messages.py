@@ -11,6 +11,7 @@ from ...format.messages import (
     Compare,
     FileInfo,
     FindStep,
+    Frozen,
     Key,
     Kind,
     ListFiles,
@@ -202,6 +203,8 @@ class Upload(Request, frozen=True):
 
     folder: str
     pieces: list[tuple[Key, int]]
+    is_frozen: bool = False
+    """They are pieces of the part's frozen file."""
 
 
 class Inspect(Request, frozen=True):
@@ -213,6 +216,7 @@ class Inspection(Struct, frozen=True):
     outline: Raw
     hashes: list[str]
     """Of each piece of a state, which other nodes help to upload."""
+    frozen: Frozen | None
 
 
 class FlushSteps(Request, frozen=True):

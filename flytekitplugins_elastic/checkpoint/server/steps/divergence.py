@@ -15,7 +15,7 @@ import xxhash
 from ....system.threads import in_thread, together
 from ...format.manifest import Health
 from ...format.messages import CheckpointError, Key
-from ...format.nans import Finiteness, Scan, scan
+from ...format.nans import Finiteness, Scan
 from ..blob.store import patiently
 from ..memory.buffer import Buffer
 from ..node import NodeCheckpoints, RoundState
@@ -71,7 +71,7 @@ async def _scan_part(key: Key, buffer: Buffer | None) -> Scan:
     """It does not hold the buffer, since that could cost the node another one for good."""
     if buffer:
         try:
-            found = await in_thread("scan", scan, buffer.fd, key.kind)
+            found = await in_thread("scan", buffer.scan, key.kind)
             if buffer.key == key:
                 return found
         except Exception:

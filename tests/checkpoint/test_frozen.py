@@ -1,0 +1,163 @@
+"""Tensors that do not change are copied, sent and uploaded once, and one that does change is never stale."""
+
+import ctypes
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+from checkpoint_servers import Cluster, checkpoint_memory, in_folder, on_loop
+from states import assert_same
+
+from flytekitplugins_elastic import checkpoint
+from flytekitplugins_elastic.checkpoint.client.session import current_session
+from flytekitplugins_elastic.checkpoint.format import cow
+from flytekitplugins_elastic.checkpoint.format.layout import FrozenFile
+from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
+from flytekitplugins_elastic.checkpoint.server.blob import pieces
+
+BASE = 4 << 20
+
+
+class Tuned(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.head = torch.nn.Linear(1024, 1024).requires_grad_(False), torch.nn.Linear(1024, 32)
+        self.optimizer = torch.optim.AdamW(self.head.parameters(), fused=True)
+        self.state = {"model": self, "optimizer": self.optimizer}
+
+    def step(self):
+        self.head(self.base(torch.rand(2, 1024))).square().mean().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """What has been done to frozen files, other than pointing into them."""
+    done, make, compare = [], FrozenFile.of, FrozenFile.equals
+    monkeypatch.setattr(FrozenFile, "of", lambda tensors: done.append("copy") or make(tensors))
+    monkeypatch.setattr(FrozenFile, "equals", lambda *given: done.append("compare") or compare(*given))
+    return done
+
+
+def train(session, model, steps):
+    for step in steps:
+        model.step()
+        session.save(model.state, step)
+        assert_same(session.load()["model"], model.state_dict())
+
+
+def part_sizes(server):
+    return on_loop(server, lambda node: [node.buffers.find(key).size for key in node.buffers.parts()])
+
+
+def test_a_frozen_weight_is_copied_once_and_not_again_after_a_restart(work):
+    with Cluster() as cluster:
+        node, before = cluster.new_node(), checkpoint_memory()
+        train(*cluster.start_round(node), first := Tuned(), range(4))
+        (session,) = cluster.start_round(node)
+        session.load((second := Tuned()).state)
+        assert_same(second.state_dict(), first.state_dict())
+        train(session, second, range(4, 8))
+        assert work == ["copy"]
+        assert max(part_sizes(node)) < BASE / 8
+        assert checkpoint_memory() - before < 1.5 * BASE
+
+
+def test_a_plain_tensor_is_left_out_once_it_has_outlasted_a_step(standalone, work):
+    state = {"table": torch.rand(1024, 1024).t(), "moving": torch.rand(1024, 1024)}
+    for step in range(6):
+        state["moving"] += 1
+        checkpoint.save(state, step=step)
+        assert checkpoint.load()["table"].equal(state["table"])
+        assert checkpoint.load()["moving"].equal(state["moving"])
+    assert work == ["copy"]
+    assert BASE < current_session()._writer.frozen["state"].file.size < 1.1 * BASE
+
+
+def through_an_old_pointer(weight):
+    address, values = weight.data_ptr(), torch.rand_like(weight)
+    return lambda: ctypes.memmove(address, values.data_ptr(), values.nbytes)
+
+
+def through_an_old_array(weight):
+    array = weight.numpy()
+    return lambda: array.__setitem__((7, 7), 7)
+
+
+def by_an_optimizer(weight):
+    weight.grad = torch.ones_like(weight)
+    return torch.optim.SGD([weight], fused=True).step
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda weight: lambda: weight.data[7, 7].add_(1),
+        lambda weight: lambda: setattr(weight, "data", weight + 1),
+        lambda weight: lambda: torch._foreach_lerp_([weight.data], [torch.ones_like(weight)], 0.01),
+        lambda weight: lambda: weight.numpy().__setitem__((7, 7), 7),
+        through_an_old_pointer,
+        through_an_old_array,
+        by_an_optimizer,
+    ],
+)
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_no_write_goes_unseen(standalone, prepare, is_resumed):
+    train(session := current_session(), model := Tuned(), range(1))
+    if is_resumed:
+        session.load((model := Tuned()).state)
+    write, before = prepare(model.base.weight), model.base.weight.clone()
+    if not is_resumed:
+        train(session, model, range(1, 3))
+    write()
+    assert not model.base.weight.equal(before)
+    train(session, model, range(3, 6))
+
+
+def test_a_weight_that_a_library_has_only_read_stays_frozen(standalone, work, tmp_path):
+    train(session := current_session(), model := Tuned(), range(2))
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    train(session, model, range(2, 5))
+    assert work == ["copy", "compare"]
+
+
+def test_weights_in_a_mapped_file_are_frozen_too_unless_they_have_views(standalone, work, tmp_path):
+    safetensors.torch.save_file(Tuned().state_dict(), tmp_path / "weights")
+    model, viewed = Tuned(), Tuned()
+    for each in (model, viewed):
+        each.load_state_dict(safetensors.torch.load_file(tmp_path / "weights"), assign=True)
+    view = viewed.base.weight.numpy()
+    assert cow.mark(model.base.weight) is None
+    train(current_session(), model, range(3))
+    assert work == ["copy"]
+    train(current_session(), viewed, range(3, 5))
+    view[0, 0] = 7
+    train(current_session(), viewed, range(5, 7))
+    assert checkpoint.load()["model"]["base.weight"][0, 0] == 7
+
+
+@pytest.mark.parametrize("store", ["folder", "minio"])
+def test_it_is_uploaded_once_and_each_stored_step_is_whole_by_itself(request, store, tmp_path, monkeypatch):
+    uploads, write = [], pieces.write_whole
+    monkeypatch.setattr(pieces, "write_whole", lambda *given: uploads.append(len(given[2])) or write(*given))
+    location = in_folder(tmp_path / "run")
+    if store == "minio":
+        minio = request.getfixturevalue("minio")
+        location = BlobLocation(lambda _: minio.filesystem(), f"{minio.new_bucket()}/run")
+    with Cluster(location) as cluster:
+        (session,), model = cluster.start_round(cluster.new_node()), Tuned()
+        for step in range(5):
+            train(session, model, [step])
+            uri = session.persist("last")
+        assert sum(size >= BASE for size in uploads) == 1
+        assert session.steps() == [2, 3, 4]
+        (session,) = cluster.start_round(cluster.new_node())
+        assert_same(session.load()["model"], model.state_dict())
+        if store == "folder":
+            shutil.move(uri, moved := tmp_path / "moved")
+            shutil.rmtree(tmp_path / "run")
+            assert json.loads((moved / "manifest.json").read_text())["format"] == 3
+            assert_same(session.load(source=moved)["model"], model.state_dict())
