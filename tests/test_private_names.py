@@ -17,6 +17,7 @@ from flytekit.core.context_manager import FlyteContextManager
 from flytekit.core.node import Node
 
 from flytekitplugins_elastic import Elastic
+from flytekitplugins_elastic.checkpoint.format import cow
 from flytekitplugins_elastic.engine.torch_registry import find_creator
 from flytekitplugins_elastic.flyte1 import internals
 from flytekitplugins_elastic.flyte1.entrypoint import Entrypoint
@@ -133,3 +134,15 @@ def test_torchs_native_log_level(monkeypatch):
     assert native_log._level.value == 2
     native_log.show_warnings("test")
     assert native_log._level.value == 1
+
+
+def test_the_copy_on_write_flag():
+    view = (whole := torch.zeros(8))[2:]
+    mark = cow.mark(view)
+    assert cow.address_of(view) - cow.address_of(whole) == 8
+    assert cow.has_mark(view, mark)
+    address = cow.address_of(whole)
+    whole.data[0] = 1
+    assert not cow.has_mark(view, mark)
+    assert whole.data_ptr() == address, "the write has copied nothing"
+    assert cow.mark(view) not in (None, mark)
