@@ -103,6 +103,8 @@ class Elastic:
     """A folder that keeps each rank's output for each round. On a cluster, it is also stored with the task."""
     may_change: Sequence[str] = ()
     """The inputs, or a script's flags, that may differ from those that the run at `checkpoint_path` began with."""
+    standby: bool = False
+    """Has the next round's workers do their set-up while this round trains, so that a restart skips it."""
 
     _subclass_hooks: ClassVar[list[Callable[[type[Elastic]], None]]] = []
 
@@ -275,6 +277,12 @@ def check_rdzv_configs(backend: str, configs: Mapping[str, Any]) -> None:
     Timeouts.parse(configs)
 
 
+def check_standby(standby: bool, backend: str) -> None:
+    if standby and backend not in BUILT_IN_BACKENDS:
+        fix = f"the {backend} backend picks a round's nodes only as it starts, so use {_choices(BUILT_IN_BACKENDS)}"
+        _refuse("standby", standby, fix)
+
+
 def check(config: Elastic) -> None:
     """Raises a `ValueError` that names the first wrong option and its fix."""
     parse_nproc(config.nproc_per_node)
@@ -291,6 +299,7 @@ def check(config: Elastic) -> None:
     if config.log_ranks is not None and not _is_collection(config.log_ranks, lambda r: type(r) is int and r >= 0):
         _refuse("log_ranks", config.log_ranks, "use a list of ranks, such as [0]")
     check_bool("increase_shared_mem", config.increase_shared_mem)
+    check_bool("standby", config.standby)
     if config.checkpoint_path is not None:
         _check_checkpoint_path(config.checkpoint_path)
     if not _is_collection(config.may_change, _is_input_or_flag):
@@ -323,6 +332,7 @@ def _check_rendezvous(config: Elastic) -> None:
         _refuse("nnodes", config.nnodes, 'the static backend has a fixed size, so use a count or rdzv_backend="c10d"')
     if backend == "etcd-v3" and config.start_method == "fork":
         _refuse("start_method", "fork", 'a connection to etcd does not survive a fork, so use "warm"')
+    check_standby(config.standby, backend)
     check_rdzv_configs(backend, config.rdzv_configs)
     if config.rdzv_endpoint is not None and backend in BUILT_IN_BACKENDS:
         Endpoint.parse_all(config.rdzv_endpoint, default_port=1)

@@ -24,6 +24,7 @@ from ..config import (
     Elastic,
     NodeRange,
     check_rdzv_configs,
+    check_standby,
     parse_count,
     parse_nproc,
     parse_switch,
@@ -155,6 +156,7 @@ def as_one_node(
     nodes = operator.nodes or NodeRange.parse(config.nnodes)
     configs = {**config.rdzv_configs, **operator.rdzv_configs}
     check_rdzv_configs(backend, operator.rdzv_configs)
+    check_standby(config.standby, backend)
     number = operator.pod_number if operator.node_rank is None else operator.node_rank
     if backend == "static":
         number = _static_rank(
@@ -178,6 +180,7 @@ def as_one_node(
         secret=secret or _secret(store.shared(f"{job_id}.secret")),
         command=command_digest(command) if command and operator.rdzv_id in (None, "none") else "",
         local_addr=operator.local_addr,
+        standby=config.standby,
     ).configured(configs, os.environ)
     nproc = parse_nproc(config.nproc_per_node)
     if isinstance(nproc, int):  # For a word, the operator's number only stands in.
@@ -262,6 +265,7 @@ def as_whole_job(request: JobRequest, job_id: str) -> JobPlan:
         local_addr=LOOPBACK,
         secret=new_secret(),
         device=device,
+        standby=config.standby,
     ).configured({k: v for k, v in config.rdzv_configs.items() if k not in ("is_host", "rank")}, os.environ)
     env = node_environment(count * workers, request.variables)
     if nodes.max == 1:

@@ -72,6 +72,7 @@ class JoinSpec:
     """Empty where the nodes have no way to share one."""
     command: str = ""
     """A digest of what this node runs, for a job that was given no name. Nodes that differ in it do not meet."""
+    standby: bool = False
 
     def with_grace(self, seconds: float) -> JoinSpec:
         """One number from the user sets both times."""

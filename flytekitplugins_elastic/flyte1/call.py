@@ -55,7 +55,7 @@ class Call:
     def __call__(self) -> Returned:
         env, roots = dict(os.environ), Roots.here(self.context.working_directory)  # The function may change both.
         if self.directories and env[MAX_NODES] != "1":
-            NodeRecord(self.directories.record).note_round()
+            NodeRecord.note_round(self.directories.record)
         returned = self._call(env["RANK"] == "0")
         if self.output_types and env["RANK"] == "0" and env[MAX_NODES] != "1":
             announce(returned.value, self.output_types, roots, env)

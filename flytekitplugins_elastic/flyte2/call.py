@@ -71,7 +71,7 @@ class Call:
             set_default_nccl_timeout(timedelta(seconds=int(seconds)))
         uploads = None
         if self.directories and os.environ[MAX_NODES] != "1":
-            NodeRecord(self.directories.record).note_round()
+            NodeRecord.note_round(self.directories.record)
             uploads = Uploads() if os.environ["RANK"] == "0" else None
         with internals.entered(self.context, self.settings):
             try:

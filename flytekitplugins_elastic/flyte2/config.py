@@ -43,6 +43,7 @@ class Elastic:
     checkpoint_path: str | os.PathLike[str] | None = None
     log_dir: str | os.PathLike[str] | None = None
     may_change: Sequence[str] = ()
+    standby: bool = False
 
     def __post_init__(self) -> None:
         self.shared_options()

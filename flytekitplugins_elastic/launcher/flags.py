@@ -94,6 +94,7 @@ def new_parser() -> argparse.ArgumentParser:
         metavar="FLAGS",
     )
     add("hang-timeout", "Seconds without progress after which a worker counts as failed.")
+    add("standby", "Has the next round's workers do their set-up while this round trains.", False)
     add("preload", "Modules for the warm process to import, as a,b.", "", metavar="MODULES")
     add("report", "An HTML file that the node with rank 0 keeps up to date.", metavar="FILE")
     add("pass-local-rank", "Gives the script --local-rank=N, as torch.distributed.launch does.", False)

@@ -43,6 +43,7 @@ def job_of(flags: argparse.Namespace, words: Sequence[str]) -> tuple[Spec, Work]
         hang_timeout=flags.hang_timeout,
         preload=tuple(filter(None, flags.preload.split(","))),
         checkpoint_path=flags.checkpoint_path,
+        standby=flags.standby,
         may_change=[name.strip() for given in flags.may_change for name in given.split(",") if name.strip()],
     )
     if (program.form, config.start_method) == ("executable", "warm"):  # It would import torch for nothing.

@@ -22,6 +22,12 @@ def usable_cpus() -> int:
     return min(counts)
 
 
+def cpu_throttlings() -> int:
+    """How often this container has been held up by its CPU limit."""
+    counts = (_words(group / "cpu.stat") for group in _groups("cpu"))
+    return sum(int(words[words.index("nr_throttled") + 1]) for words in counts if "nr_throttled" in words)
+
+
 def free_memory() -> int:
     """Bytes that can still be used before the kernel kills something."""
     used, limit = memory_use()

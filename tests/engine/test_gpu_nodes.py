@@ -111,11 +111,25 @@ def test_a_worker_that_is_slow_to_die_does_not_get_its_node_excluded(gpus, tmp_p
 )
 def test_only_memory_that_may_be_a_workers_is_waited_for(gpus, visible, user, is_free):
     async def ask():
-        await (memory := GpuMemory(visible)).measure_baseline()
+        await (memory := GpuMemory(visible, held_by_standbys(0))).measure_baseline()
         (gpus[1] / user).touch()
         return await memory.is_free()
 
     assert asyncio.run(ask()) is is_free
+
+
+def held_by_standbys(size):
+    return lambda: asyncio.sleep(0, size)
+
+
+def test_a_standbys_memory_is_neither_waited_for_nor_taken_for_granted(gpus):
+    async def ask():
+        sizes = [1 << 40, 0]
+        await (memory := GpuMemory("0", lambda: asyncio.sleep(0, sizes.pop(0)))).measure_baseline()
+        (gpus[0] / "unlisted").touch()
+        return await memory.is_free(), await memory.is_free()
+
+    assert asyncio.run(ask()) == (True, False)
 
 
 def test_a_driver_that_is_too_old_to_list_processes_is_still_waited_for(gpus, monkeypatch):
@@ -123,7 +137,7 @@ def test_a_driver_that_is_too_old_to_list_processes_is_still_waited_for(gpus, mo
         raise pynvml.NVMLLibraryMismatchError  # It is no NVMLError.
 
     async def ask():
-        await (memory := GpuMemory("0")).measure_baseline()
+        await (memory := GpuMemory("0", held_by_standbys(0))).measure_baseline()
         (gpus[0] / "unlisted").touch()
         return await memory.is_free()
 

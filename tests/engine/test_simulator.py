@@ -8,7 +8,7 @@ import pytest
 from simulator import simulate
 
 from flytekitplugins_elastic.checkpoint.server.memory import placement
-from flytekitplugins_elastic.engine.protocol import election, leader, node
+from flytekitplugins_elastic.engine.protocol import election, leader, node, standby_leader, standby_node
 
 SCHEDULES = 2000
 
@@ -25,6 +25,8 @@ def test_the_promises_hold():
         "timeout",
         "no pod is left",
     }
+    outcomes = sum((job.checks.standbys.outcomes for job in jobs if job.leader_rules.standby), Counter())
+    assert set(outcomes) >= {(stop, were_used) for stop in ("failure", "joined", "evicted") for were_used in (0, 1)}
 
 
 def test_a_seed_replays_its_schedule(capsys):
@@ -91,3 +93,29 @@ def test_a_planted_bug_is_caught(module, right, wrong, complaint):
     with pytest.raises(AssertionError, match=f"(?s)({complaint}).*make simulate SEED=\\d+"):
         for seed in range(SCHEDULES):
             simulate(seed, **rules)
+
+
+@pytest.mark.parametrize(
+    ("module", "right", "wrong", "complaint"),
+    [
+        (standby_leader, "if view.phase is not Phase.RUNNING and view.cause and", "if False and", "after a GPU error"),
+        (standby_leader, "or self.standby.failures >= MAX_FAILURES", "", "fail without bound"),
+        (standby_leader, "is not None and (bool(", "is None and (bool(", "joins before its standbys are ready"),
+        (standby_node, "return self._node_id not in view.standby.dismissed", "return False", "stops too soon"),
+        rare(
+            standby_leader,
+            "if _ids(plan.members) != _ids(members):\n            return Standby",
+            "if False:\n            return Standby",
+            "other members",
+        ),
+        rare(standby_leader, "if self.standby.promoted else []", "if False else []", "spent on no failure|without end"),
+    ],
+    ids=["GPU error", "no bound", "early join", "early eviction", "other members", "failed promotion"],
+)
+def test_a_planted_bug_about_standbys_is_caught(monkeypatch, module, right, wrong, complaint):
+    (broken,) = with_bug(module, right, wrong).values()
+    user, name = (leader, "StandbyPlanner") if module is standby_leader else (node, "NodeStandbys")
+    monkeypatch.setattr(user, name, getattr(broken, name))
+    with pytest.raises(AssertionError, match=f"(?s)({complaint}).*make simulate SEED=\\d+"):
+        for seed in range(0, 10 * SCHEDULES, 3):
+            simulate(seed)

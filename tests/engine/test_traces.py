@@ -47,9 +47,10 @@ UNSAID = io.Post, io.Prepare, io.MakeOffer, io.CheckForResult, io.MarkStarted
 class Job:
     """The first node leads. Messages and actions take no time, unless the script holds them."""
 
-    def __init__(self, nnodes, max_restarts):
+    def __init__(self, nnodes, max_restarts, standby=False):
         nodes = NodeRange.parse(nnodes)
-        self._rules = LeaderRules(nodes.min, nodes.max, nodes.max, int(max_restarts), 900, 30, silence=10, grace=15)
+        counts = nodes.min, nodes.max, nodes.max, int(max_restarts)
+        self._rules = LeaderRules(*counts, 900, 30, silence=10, grace=15, standby=bool(standby))
         self._leader, self._nodes, self._failures, self._held = None, {}, {}, {}
         self._for_nodes, self._for_leader, self._now, self._offers = [], [], 0.0, 0
         self._view, self.lines = View(), []
@@ -78,6 +79,15 @@ class Job:
 
     def evict(self, name):
         self._for_nodes.append((name, io.Evicted()))
+
+    def save(self, *names):
+        self._for_nodes += [(name, io.StepSaved()) for name in names]
+
+    def pause(self, *names):
+        self._for_nodes += [(name, io.StandbysPaused(self._view.standby.plan.id, are_all=True)) for name in names]
+
+    def lose(self, name):
+        self._for_nodes.append((name, io.StandbysFailed(self._view.standby.plan.id, f"a standby on {name} died")))
 
     def hold(self, action):
         self._held[action] = []
@@ -124,6 +134,8 @@ class Job:
                 answer = io.Offered(Offer(str(self._offers)))
             case io.StopWorkers():
                 answer = io.WorkersStopped(self._failures.pop(name, None))
+            case io.StartStandbys(view):
+                answer = io.StandbysStarted(view.standby.plan.id, store_port=1)
             case io.Leave(is_evicted):
                 self._report(name, NodeStatus(Stage.EVICTED if is_evicted else Stage.LEFT))
             case io.Exit():
@@ -156,13 +168,16 @@ def describe(message):
     match message:
         case View(phase=Phase.RUNNING, members=members):
             names = ", ".join(member.node.name for member in members)
-            return f"RUNNING round {message.round} on {names}, with {message.restarts} restarts spent"
+            spent = f"{message.restarts} restarts spent"
+            return f"RUNNING round {message.round} on {names}, with {spent}{describe_standbys(message)}"
         case View(phase=Phase.STOPPING):
             return f"STOPPING, since {message.stop.describe(message.cause)}"
         case View(phase=Phase.CLOSING):
             return f"CLOSING, and {message.writer} writes {message.cause.headline if message.cause else 'the outputs'}"
         case View():
             return ", ".join(filter(None, [message.phase.name, message.notice * (message.phase is Phase.GATHERING)]))
+        case io.StartWorkers(view) if view.standby and view.round > 1:
+            return f"{name}, from standbys" if view.promoted_plan else f"{name}, anew, since {view.standby.fallback}"
         case io.StopWorkers():
             return f"{name}, with {message.grace:g} s of grace"
         case io.SayWaiting():
@@ -170,6 +185,13 @@ def describe(message):
         case io.Exit():
             return f"{name}, {message.kind}"
     return name
+
+
+def describe_standbys(view):
+    if not (standby := view.standby):
+        return ""
+    plan = f"; standbys for {', '.join(member.node.name for member in standby.plan.members)}" if standby.plan else ""
+    return plan + f"; no standbys, since {standby.why}" * bool(standby.why) + "; dismissed" * bool(standby.dismissed)
 
 
 def replay(text):

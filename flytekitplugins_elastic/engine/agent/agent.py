@@ -38,7 +38,8 @@ from .journal import Journal
 from .life_record import LifeRecord
 from .monitor import Monitor
 from .preloader import Preloader
-from .process import Launcher
+from .process import Launcher, ProcessSpec
+from .standbys import Standbys
 
 CHORE_INTERVAL = 5.0
 LOG_INTERVAL = 120.0
@@ -93,7 +94,9 @@ class Agent(contextlib.AsyncExitStack):
             stack.push_async_callback(self._preloader.close)
             self._monitor = Monitor(spec.join.name, host if spec.join.nodes.max > 1 else None, self._journal)
             stack.callback(self._monitor.close)
-            self._gpu_memory = GpuMemory(spec.env.get("CUDA_VISIBLE_DEVICES"))
+            self._standbys = Standbys(self._membership, self._preloader, self._worker_specs, self._inbox.put_nowait)
+            stack.push_async_callback(self._standbys.close)
+            self._gpu_memory = GpuMemory(spec.env.get("CUDA_VISIBLE_DEVICES"), self._standbys.gpu_bytes)
             stack.push_async_callback(self._gpu_memory.close)
             stack.push_async_callback(self._end_workers)
             stack.callback(start_task("chores", self._do_chores()).cancel)
@@ -146,6 +149,10 @@ class Agent(contextlib.AsyncExitStack):
                 self._membership.post(status, counters)
             case io.StartWorkers(view, offer):
                 self._start_workers(view, offer)
+            case io.StartStandbys(view):
+                self._standbys.start(view)
+            case io.DiscardStandbys():
+                self._standbys.discard()
             case io.SayWaiting(why):
                 self._journal.waiting(why)
             case io.Leave(is_evicted):
@@ -247,30 +254,42 @@ class Agent(contextlib.AsyncExitStack):
             self._store.close()
         store = self._store = RoundStore(self._membership.bind_host)
         inventory = await asyncio.wrap_future(self._checkpoints.inventory())
+        await self._standbys.check()
         return replace(store.offer(self._spec.nproc, inventory, self._newest_step), sample_port=self._monitor.port)
 
     def _note_step(self, kind: NewsKind, step: int, uri: str | None, tier: Tier | None) -> None:
         if kind == "checkpoint":
             self._newest_step = max(self._newest_step, step)
             self._life.saved(step)
+            if (view := self._state.view).standby and self._state.standby.saved_in != view.round_id:
+                self._inbox.put_nowait(io.StepSaved())
         self._journal.note_step(kind, step, uri, tier)
 
     def _start_workers(self, view: View, offer: Offer) -> None:
         node_rank = view.rank_of(offer)
         assert node_rank is not None and self._store is not None, "workers start on an invitation"
-        self._store.enter_round(node_rank)
+        standbys, as_workers_see_it = self._standbys.take(view) if view.promoted_plan else (None, view)
+        if standbys and standbys.store:
+            self._store.close()
+            self._store, standbys.store = standbys.store, None
+        else:
+            self._store.enter_round(node_rank)
         nodes = [(member.node.host, member.offer.nproc, member.offer.checkpoints) for member in view.members]
         self._checkpoints.begin_round(view.serial, node_rank, nodes, follows_failure=view.cause is not None)
         traces = {}
         if self._group:
             traces = {rank: bytes(counter.trace) for rank, counter in self._group.counters.items()}
             self._group.close()
-        keys = {ADDRESS_VARIABLE: self._checkpoints.address, STORE_KEY: self._membership.cipher.derive("workers")}
-        specs = worker_specs(self._spec, view, node_rank, self.work.result(), keys)
+        specs = self._worker_specs(as_workers_see_it, node_rank)
+        has_epilogue = self._spec.join.nodes.max > 1 and transport.has_epilogue(self.work.result())
         group = Group(self._preloader, self._spec.hang_timeout, self._inbox.put_nowait, self._journal)
-        group.start(specs, self._spec.join.nodes.max > 1 and transport.has_epilogue(self.work.result()), traces)
+        group.start(specs, has_epilogue, traces, standbys)
         self._group = group
         self._monitor.begin_round(view, node_rank, lambda: group.counters)
+
+    def _worker_specs(self, view: View, node_rank: int) -> list[ProcessSpec]:
+        keys = {ADDRESS_VARIABLE: self._checkpoints.address, STORE_KEY: self._membership.cipher.derive("workers")}
+        return worker_specs(self._spec, view, node_rank, self.work.result(), keys)
 
     async def _flush(self) -> Failure | None:
         view = self._state.view
@@ -314,6 +333,7 @@ class Agent(contextlib.AsyncExitStack):
             await asyncio.sleep(CHORE_INTERVAL)
             self._launcher.start_method.revive()
             ports = {self._membership.store_port, self._store and self._state.has_rank_zero and self._store.port}
+            ports.add(self._standbys.store_port)
             await in_thread("strangers", cut_off_strangers, {port for port in ports if port})
 
     async def _keep_storing_logs(self) -> None:

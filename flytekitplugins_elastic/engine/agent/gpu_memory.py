@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import psutil
@@ -25,8 +26,8 @@ NVML_TIMEOUT = 10.0
 
 
 class GpuMemory:
-    def __init__(self, visible_devices: str | None) -> None:
-        self._visible = visible_devices
+    def __init__(self, visible_devices: str | None, held_by_standbys: Callable[[], Awaitable[int]]) -> None:
+        self._visible, self._held_by_standbys = visible_devices, held_by_standbys
         self._handles: dict[str, Any] | None = None
         self._baseline: dict[str, int] = {}
         """Of the GPUs that are worth waiting for."""
@@ -41,9 +42,10 @@ class GpuMemory:
 
     async def is_free(self) -> bool:
         """Asked once the workers are gone. If so, what is in use now is the baseline for the next."""
+        held = await self._held_by_standbys()
         used = {gpu: size for gpu, size in (await self._measure()).items() if gpu in self._baseline}
-        self._excess = {gpu: more for gpu in used if (more := used[gpu] - self._baseline[gpu]) > TOLERANCE}
-        if not self._excess:
+        self._excess = {gpu: more for gpu in used if (more := used[gpu] - self._baseline[gpu] - held) > TOLERANCE}
+        if not self._excess and not held:
             self._baseline |= used
         return not self._excess
 

@@ -27,6 +27,7 @@ from .journal import Journal
 from .preloader import Preloader
 from .process import Launcher, Process, ProcessSpec, until_gone
 from .stacks import collect_stacks
+from .standby_group import StandbyGroup
 
 CLEAN_UP_ALLOWANCE = 60.0
 """Exit handlers make no heartbeats, so `hang_timeout` runs only from this long after the work has returned."""
@@ -105,12 +106,28 @@ class Group:
         self._told: WorkersEnded | None = None
         self._alarm = Alarm(self._review)
 
-    def start(self, specs: Sequence[ProcessSpec], has_epilogue: bool, traces: Mapping[int, bytes]) -> None:
+    def start(
+        self,
+        specs: Sequence[ProcessSpec],
+        has_epilogue: bool,
+        traces: Mapping[int, bytes],
+        standbys: StandbyGroup | None,
+    ) -> None:
+        def adopt(process: Process) -> None:
+            worker = self._workers[process.spec.rank] = _Worker(process)
+            if worker.rank in traces:
+                worker.progress.trace[:] = traces[worker.rank]
+            if standbys and worker.progress.beats:  # Its pause was no hang.
+                worker.progress.cells[Cell.LAST_BEAT] = time.monotonic()
+                self._journal.training()
+                self._review()
+
         async def start() -> None:
-            for launcher, spec in await self._preloader.place(specs):
-                worker = self._workers[spec.rank] = _Worker(Process(launcher, spec, self._on_event))
-                if spec.rank in traces:
-                    worker.progress.trace[:] = traces[spec.rank]
+            if standbys:
+                await standbys.promote(specs, adopt, self._on_event)
+            else:
+                for launcher, spec in await self._preloader.place(specs):
+                    adopt(Process(launcher, spec, self._on_event))
             if has_epilogue:
                 spec = dataclasses.replace(specs[0], is_epilogue=True, is_program=False, routes=OURS)
                 self._epilogue = self._preloader.launcher, spec
@@ -194,13 +211,13 @@ class Group:
         elif worker.failure:
             return
         elif event.kind in ("imported", "mismatch"):
-            self._preloader.hear(spec, event)
+            self._preloader.hear(process, event)
             if event.kind == "mismatch" and not event.starts_over:
                 worker.is_void = True
                 self._post(NewRoundWanted())
         elif event.kind == "progress":
             self._journal.training()
-        elif event.kind == "verified" or event.kind == "inexact":
+        elif event.kind == "verified" or event.kind == "inexact" or event.kind == "batch":
             self._journal.checked(event.kind, event.number, event.verdict)
         elif event.kind == "returned":
             worker.returned_at = time.monotonic()

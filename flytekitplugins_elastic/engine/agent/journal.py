@@ -14,7 +14,8 @@ from ...system.log import logger
 from ...system.threads import in_thread, is_set_within, start_task
 from ..protocol.blame import name_ranks
 from ..protocol.events import Event, Readings, Straggler
-from ..protocol.messages import Phase, Stop, View
+from ..protocol.messages import Phase, StandbyView, Stop, View
+from ..protocol.standby_leader import MAX_FAILURES
 from ..protocol.texts import MAX_MESSAGE, shorten
 from ..spec import Sink
 
@@ -70,6 +71,8 @@ class Journal:
             self._record(Event("end", time.time(), text, view.round, failure=view.cause))
         if view.phase is Phase.RUNNING and not same_round:
             self._started(view)
+        if view.phase is Phase.RUNNING and view.standby:
+            _log_standbys(view.round, view.standby, before.standby if same_round else None)
         if view.notice and view.notice != before.notice:
             self.waiting(view.notice)
 
@@ -81,8 +84,8 @@ class Journal:
             self._training_in = self._view.round_id
             self._record(Event("training", time.time(), f"round {self._view.round} is training", self._view.round))
 
-    def checked(self, kind: Literal["verified", "inexact"], step: int, text: str) -> None:
-        event = Event(kind, time.time(), shorten(text, MAX_MESSAGE), self._view.round, step=step)
+    def checked(self, kind: Literal["verified", "inexact", "batch"], step: int, text: str) -> None:
+        event = Event(kind, time.time(), shorten(text, MAX_MESSAGE), self._view.round, step=step or None)
         self._record(event, logging.INFO if kind == "verified" else logging.WARNING)
 
     def measured(self, readings: Readings) -> None:
@@ -183,6 +186,22 @@ class Journal:
             return logger.warning("cannot publish the report: %r", error)
         if is_current:
             self._sink.publish()
+
+
+def _log_standbys(number: int, standby: StandbyView, before: StandbyView | None) -> None:
+    """`before` is None as the round starts."""
+    if before is None:
+        if standby.promoted:
+            logger.info("round %d starts from standby workers", number)
+        elif number > 1:
+            logger.info("round %d starts without standby workers: %s", number, standby.fallback)
+    elif standby.failures > before.failures:
+        outlook = "new ones follow" if standby.failures < MAX_FAILURES else "this round gets no more"
+        logger.warning("the standby workers are discarded, and %s: %s", outlook, standby.why)
+    elif standby.why and standby.why != before.why:
+        logger.info("there are no standby workers: %s", standby.why)
+    elif standby.plan and not (before.plan and before.plan.id == standby.plan.id):
+        logger.info("standby workers start for a round on %s", _count(len(standby.plan.members), "node"))
 
 
 def _count(number: int, noun: str) -> str:

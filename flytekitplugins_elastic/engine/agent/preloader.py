@@ -19,7 +19,7 @@ from ..worker.imports.footprint import Footprint
 from ..worker.wire import WorkerEvent
 from .branch import Branch, SpoiledError
 from .import_plan import plan_imports
-from .process import Launcher, ProcessSpec
+from .process import Launcher, Process, ProcessSpec
 from .start_methods import SpawnMethod, StartMethod
 
 WORTHWHILE = 0.05
@@ -41,7 +41,6 @@ class Preloader:
         self._retired: list[Branch] = []
         """They stay until the round is over, since some of its workers may have yet to be forked."""
         self._specs: Sequence[ProcessSpec] = ()
-        self._started_from: dict[int, StartMethod] = {}
         self._causes: set[str] = set()
         """The variables for which workers of this round have started over."""
         self._setbacks, self._has_said = 0, False
@@ -59,20 +58,19 @@ class Preloader:
                 branch.hurry()
             await is_set_within(self._settled, 0.05)
         self._specs, self._causes = specs, set()
-        self._started_from = {spec.rank: self._warmest(index, spec) for index, spec in enumerate(specs)}
         self._plan_again()
         return [
             (
-                replace(self.launcher, start_method=self._started_from[spec.rank]),
+                replace(self.launcher, start_method=self._warmest(index, spec)),
                 replace(spec, tells_imports=self._learns and index == 0),
             )
             for index, spec in enumerate(specs)
         ]
 
-    def hear(self, spec: ProcessSpec, event: WorkerEvent) -> None:
+    def hear(self, process: Process, event: WorkerEvent) -> None:
         if event.kind == "mismatch":
-            self._on_mismatch(spec, event)
-        elif self._knows_origin(spec):
+            self._on_mismatch(process, event)
+        elif self._knows_origin(process):
             for footprint in event.imports:
                 self._footprints.setdefault((footprint.module, footprint.names), footprint)
             self._plan_again()
@@ -88,18 +86,20 @@ class Preloader:
             return own
         return self._shared if self._shared and self._shared.is_ready else self._origin
 
-    def _knows_origin(self, spec: ProcessSpec) -> bool:
+    def _knows_origin(self, process: Process) -> bool:
         """A worker tells only what it had to import itself, which is too little once its warm process is given up."""
-        return self._started_from[spec.rank] is not self.launcher.start_method or not self._is_cold
+        return process.origin is not self.launcher.start_method or not self._is_cold
 
-    def _on_mismatch(self, spec: ProcessSpec, event: WorkerEvent) -> None:
-        variable, came_from = event.variable, self._started_from[spec.rank]
+    def _on_mismatch(self, process: Process, event: WorkerEvent) -> None:
+        variable, came_from = event.variable, process.origin
         if variable not in self._causes:
             self._causes.add(variable)
-            what = f"rank {spec.rank} sets {variable} before it imports {event.library}, which was imported ahead"
+            what = (
+                f"rank {process.spec.rank} sets {variable} before it imports {event.library}, which was imported ahead"
+            )
             if event.starts_over:
                 logger.info("%s: starting it again in a new interpreter", what)
-            else:
+            elif not process.spec.is_standby:
                 logger.warning("%s: starting all workers again. To spare that, set it at the top of the program", what)
             if isinstance(came_from, Branch) and variable not in self._barred_variables:
                 self._barred_variables.add(variable)
@@ -111,9 +111,9 @@ class Preloader:
                 self._setbacks = MAX_SETBACKS
             self._start_afresh()
         if event.starts_over:
-            self._started_from[spec.rank] = SpawnMethod()
+            process.origin = SpawnMethod()
         elif self._is_cold:
-            self._started_from[spec.rank] = self.launcher.start_method
+            process.origin = self.launcher.start_method
 
     @property
     def _is_cold(self) -> bool:

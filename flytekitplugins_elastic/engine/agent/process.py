@@ -23,6 +23,7 @@ from ...system.threads import in_thread, start_task
 from ..output import OURS, Routes
 from ..protocol.messages import Collective
 from ..protocol.texts import MAX_MESSAGE, MAX_OUTPUT_LINE, MAX_OUTPUT_LINES, shorten
+from ..standby.pacing import set_expendable
 from ..worker.wire import Descriptors, Surroundings, WorkerEvent
 from .console import Console
 from .relay import Relay
@@ -58,6 +59,8 @@ class ProcessSpec:
     is_program: bool = False
     tells_imports: bool = False
     is_epilogue: bool = False
+    is_standby: bool = False
+    """Its output is held back, and its one extra descriptor brings its orders."""
     extra_fds: Sequence[int] = ()
 
 
@@ -65,9 +68,11 @@ class Process:
     """The last event that `on_event` gets is always `exit`."""
 
     def __init__(self, launcher: Launcher, spec: ProcessSpec, on_event: Callable[[Process, WorkerEvent], None]) -> None:
-        self.spec = spec
+        self.spec, self.on_event = spec, on_event
+        self.origin = launcher.start_method
+        """Where its libraries were imported, if they were imported ahead."""
         self.pid: int | None = None
-        self._loop, self._console, self._on_event = asyncio.get_running_loop(), launcher.console, on_event
+        self._loop, self._console = asyncio.get_running_loop(), launcher.console
         self.gone: asyncio.Future[None] = self._loop.create_future()
         """Done when nothing is left of the process or its children."""
         self._tails = {name: deque[str](maxlen=MAX_OUTPUT_LINES) for name in ("stdout", "stderr")}
@@ -93,10 +98,15 @@ class Process:
             for fd in ends:
                 os.close(fd)
         self._streams = {stdout: "stdout", stderr: "stderr"}
+        self._relays = {
+            name: Relay(name, getattr(spec.routes, name), self._console, partial(self._on_lines, name))
+            for name in self._streams.values()
+        }
+        for relay in self._relays.values() if spec.is_standby else ():
+            relay.hold()
         # In this order, a worker's last words are read before the news of its end.
         self._readers: dict[int, Callable[[bytes], None]] = {
-            fd: Relay(name, getattr(spec.routes, name), self._console, partial(self._on_lines, name)).feed
-            for fd, name in self._streams.items()
+            fd: self._relays[name].feed for fd, name in self._streams.items()
         } | {events: self._event_reader(), self._supervisor.fileno(): self._event_reader()}
         for fd in self._readers:
             os.set_blocking(fd, False)
@@ -114,6 +124,14 @@ class Process:
         except OSError:
             return self.pid is not None
         return any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
+
+    def promote(self, spec: ProcessSpec) -> None:
+        """A standby's output goes, from its first line, where that of this round's worker belongs."""
+        self.spec = spec
+        if self.pid:
+            set_expendable(self.pid, False)
+        for name, relay in self._relays.items():
+            relay.release(getattr(spec.routes, name))
 
     def send_signal(self, number: int) -> None:
         with contextlib.suppress(OSError):
@@ -185,7 +203,7 @@ class Process:
             if self.pid:
                 with contextlib.suppress(OSError):
                     os.killpg(self.pid, signal.SIGKILL)
-            self._on_event(self, WorkerEvent("exit", -signal.SIGKILL, time=time.monotonic()))
+            self.on_event(self, WorkerEvent("exit", -signal.SIGKILL, time=time.monotonic()))
         self._reap()
         start_task("reaper", reap_orphans(self._supervisor_pid, self.pid))
         self.gone.set_result(None)
@@ -206,13 +224,15 @@ class Process:
             self._supervisor_pid = event.number
         elif event.kind == "pid":
             self.pid = event.number
+            if self.spec.is_standby:
+                set_expendable(self.pid, True)
         elif event.kind == "scratch":
             self._scratch += event.folders
         elif event.kind == "collectives":
             self.collectives = event.collectives
         else:
             self._has_exited |= event.kind == "exit"
-            self._on_event(self, event)
+            self.on_event(self, event)
 
 
 async def until_gone(processes: Sequence[Process], timeout: float | None) -> bool:
@@ -238,7 +258,7 @@ def _open_stdin(inherit: bool) -> int:
 
 def _write_surroundings(spec: ProcessSpec) -> int:
     path = [str(entry) for entry in sys.path]
-    traits = spec.is_program, spec.tells_imports, spec.is_epilogue
+    traits = spec.is_program, spec.tells_imports, spec.is_epilogue, spec.is_standby
     surroundings = Surroundings(dict(spec.env), os.getcwd(), path, sys.argv, os.getpid(), spec.rank, spec.host, *traits)
     fd = memory_file("surroundings")
     os.write(fd, surroundings.encode())

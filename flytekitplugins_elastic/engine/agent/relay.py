@@ -7,13 +7,16 @@ import contextlib
 import re
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 
 from ..output import Route
+from ..protocol.texts import shorten
 from .console import Console
 
 MAX_LINE = 1 << 16
 """A longer line is broken, so that no output can grow the agent's memory."""
+MAX_HELD_LINES, MAX_HELD_LINE = 2000, 4000
 BAR_INTERVAL = 5.0
 """How often a progress bar gets a line in a log, which cannot redraw it."""
 
@@ -33,6 +36,18 @@ class Relay:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._pending = ""
         self._bar_logged_at = 0.0
+        self._held: deque[str] | None = None
+        self._lines_held = 0
+
+    def hold(self) -> None:
+        """Keeps the newest lines back, for `release`."""
+        self._held = deque(maxlen=MAX_HELD_LINES)
+
+    def release(self, route: Route) -> None:
+        lines, self._held, self._route, self._prefix = [*(self._held or ())], None, route, route.prefix
+        if lost := self._lines_held - len(lines):
+            lines.insert(0, f"[{lost:,} lines that this worker wrote as a standby are left out]")
+        self._pass_on(lines, "".join(f"{line}\n" for line in lines) + self._pending)
 
     def feed(self, data: bytes) -> None:
         """Empty data ends the stream."""
@@ -45,6 +60,12 @@ class Relay:
         self._pending = pending[max(0, pending.rstrip("\r").rfind("\r")) :]
         lines = [_last_drawn(line) for line in lines]
         self._on_lines(lines)
+        if self._held is None:
+            return self._pass_on(lines, text)
+        self._held.extend(shorten(line, MAX_HELD_LINE) for line in lines)
+        self._lines_held += len(lines)
+
+    def _pass_on(self, lines: list[str], text: str) -> None:
         if self._route.file:
             self._console.keep(self._route, "".join(f"{line}\n" for line in lines))
         if self._route.is_shown:

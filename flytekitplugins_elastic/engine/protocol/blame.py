@@ -18,11 +18,21 @@ OUTPUT_LINES = 10
 
 # The innermost frame of a rank that waits for its peers. DDP reduces gradients inside backward().
 _WAITING_FRAME = re.compile(r"torch/(distributed/|nn/parallel/|autograd/)|\.wait\(\)")
+_GPU_OR_MEMORY = re.compile(
+    r"(?i:(cuda|hip|cudnn|nvlink) (error|failure)|out of memory|(cannot|can't) allocate memory)"
+    r"|MemoryError|AcceleratorError|ncclUnhandledCudaError|bad_alloc|\b(ECC|Xid)\b"
+)
 
 
 def first_cause(failures: Iterable[Failure]) -> Failure:
     """Clocks differ between hosts, so time only decides among failures that look equally real."""
     return min(failures, key=lambda failure: (failure.symptom, failure.time))
+
+
+def is_gpu_or_memory_fault(failure: Failure) -> bool:
+    """A program that ends by itself shows its error only in its output."""
+    texts = failure.type_name, failure.message, failure.trace, failure.output * (failure.kind == "exit")
+    return any(map(_GPU_OR_MEMORY.search, texts))
 
 
 def explain_hang(hang: Failure, stacks: Iterable[Stack]) -> Failure:

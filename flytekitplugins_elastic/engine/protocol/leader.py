@@ -28,6 +28,7 @@ from .leader_io import (
 from .messages import Exclusion, Failure, Member, Node, NodeStatus, Phase, Probe, Report, Stage, Stop, Strike, View
 from .node_reports import NodeReports
 from .roll_call import Answered, Lost, RollCall, Suspected
+from .standby_leader import StandbyPlanner
 from .texts import list_names
 from .timers import Now, Timers
 
@@ -100,6 +101,10 @@ class _Turn:
     @property
     def nodes(self) -> NodeReports:
         return NodeReports(self.rules, self.view, self.reports)
+
+    @property
+    def standbys(self) -> StandbyPlanner:
+        return StandbyPlanner(self.nodes, self._has_lasted)
 
     def learn(self, event: LeaderEvent) -> None:
         match event:
@@ -192,9 +197,17 @@ class _Turn:
         }
         phase = None
         while phase is not self.view.phase and self.leader not in self.view.dropped:
-            phase, self.timers = self.view.phase, Timers(self._earlier_deadlines, self.now)
-            if phase in rules_of:
+            self.timers = Timers(self._earlier_deadlines, self.now)
+            if self.view.standby:
+                self._review_standbys()
+            if (phase := self.view.phase) in rules_of:
                 rules_of[phase]()
+
+    def _review_standbys(self) -> None:
+        self._change(standby=self.standbys.review(f"{self.leader} {self.now.monotonic}"))
+        is_open = self.view.phase is Phase.RUNNING or (self.view.phase is Phase.STOPPING and self.view.cause)
+        if is_open and (failed := self.standbys.failed_promotions()):  # That explains every failure of the round.
+            self._stop(Stop("asked", tuple(member.node.name for member, _ in failed)))
 
     def _while_gathering(self) -> None:
         if self._awaits_the_arbiter():
@@ -266,7 +279,7 @@ class _Turn:
             self._stop(Stop("asked", (quitter.node.name,)))
         elif newcomers:
             full = len(members) + len(newcomers) >= self.rules.max_nodes
-            if full or self._has_lasted("admission", self.rules.last_call):
+            if (full or self._has_lasted("admission", self.rules.last_call)) and not self.standbys.delays_admission():
                 self._stop(Stop("joined", tuple(member.node.name for member in newcomers)))
 
     def _while_stopping(self) -> None:
@@ -358,6 +371,7 @@ class _Turn:
             excused=(),
             excluded=(*(exclusion for exclusion in self.view.excluded if exclusion.kind != "link"), *cut_off),
             probe=Probe(self.view.probe.id),
+            standby=self.standbys.begin_round(members[: self.rules.max_nodes]) if self.rules.standby else None,
         )
 
     def _probe(self) -> None:

@@ -27,6 +27,7 @@ class LeaderRules(Message, frozen=True):
     may_resign: bool = False
     """Another node can lead, and the search for one that reaches the minimum has not gone on for too long."""
     needs_first_node: bool = False
+    standby: bool = False
 
 
 class LeaderState(Message, frozen=True):

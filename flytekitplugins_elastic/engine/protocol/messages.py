@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .texts import list_names
 
@@ -114,6 +115,28 @@ class Stage(str, Enum):
     EVICTED = "evicted"
 
 
+StandbyStage = Literal["none", "started", "partly paused", "paused", "promoted", "failed"]
+
+
+class StandbyStatus(Message, frozen=True):
+    """A node's standby workers, and what the leader needs to know to plan the next."""
+
+    plan_id: str = ""
+    stage: StandbyStage = "none"
+    store_port: int = 0
+    """Of their store, on the plan's first node."""
+    why: str = ""
+    """They have failed."""
+    saved_in: str = ""
+    """The last round in which this node's workers have saved a step."""
+    is_leaving: bool = False
+    """The node has had SIGTERM, and trains on until it is dismissed."""
+
+    @property
+    def is_alive(self) -> bool:
+        return self.stage in ("started", "partly paused", "paused")
+
+
 class NodeStatus(Message, frozen=True):
     stage: Stage
     offer: Offer | None = None
@@ -123,6 +146,7 @@ class NodeStatus(Message, frozen=True):
     """One that is recoverable may pass by itself."""
     informed: tuple[int, ...] = ()
     """The numbers of nodes that know of the job's success, where every node has to hear of it."""
+    standby: StandbyStatus = StandbyStatus()
 
 
 class Probe(Message, frozen=True):
@@ -230,6 +254,37 @@ class Strike(Message, frozen=True):
     step: int
 
 
+class StandbyPlan(Message, frozen=True):
+    """The round that standby workers prepare."""
+
+    id: str
+    members: tuple[Member, ...]
+
+    @property
+    def store_port(self) -> int:
+        """0 until the first node has told it."""
+        return self.members[0].offer.store_port
+
+    def with_store_port(self, port: int) -> StandbyPlan:
+        first, *others = self.members
+        return replace(self, members=(Member(first.node, replace(first.offer, store_port=port)), *others))
+
+
+class StandbyView(Message, frozen=True):
+    """Each round begins with a new one."""
+
+    promoted: str = ""
+    """The plan whose workers this round has."""
+    fallback: str = ""
+    """Or else why it has not started from standbys."""
+    plan: StandbyPlan | None = None
+    why: str = ""
+    """Why there is no plan any more."""
+    failures: int = 0
+    dismissed: tuple[str, ...] = ()
+    """Evicted members that need not train on."""
+
+
 class View(Message, frozen=True):
     phase: Phase = Phase.GATHERING
     round: int = 0
@@ -258,6 +313,8 @@ class View(Message, frozen=True):
     probe: Probe = Probe()
     term: int = 0
     """It grows with each change of the c10d store's host that goes through the ledger."""
+    standby: StandbyView | None = None
+    """Only in a job with standby workers."""
 
     @property
     def serial(self) -> int:
@@ -267,6 +324,11 @@ class View(Message, frozen=True):
     @property
     def is_eviction(self) -> bool:
         return self.stop is not None and self.stop.kind == "evicted"
+
+    @property
+    def promoted_plan(self) -> str:
+        """Empty unless the round has started from standbys."""
+        return self.standby.promoted if self.standby else ""
 
     def rank_of(self, offer: Offer | None) -> int | None:
         return next((i for i, member in enumerate(self.members) if offer and member.offer.id == offer.id), None)

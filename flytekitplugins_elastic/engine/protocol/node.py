@@ -12,10 +12,13 @@ from __future__ import annotations
 
 import copy
 
+from msgspec.structs import replace
+
 from . import node_io as io
 from .messages import Failure, NodeStatus, Outage, Phase, Stage, View
 from .node_state import ActionStatus, NodeRules, NodeState, WorkersPhase, Writing
 from .seat import Seat
+from .standby_node import TRAINING_SHARE, NodeStandbys
 from .timers import Now, Timers
 
 RESTART_GRACE = 0.25
@@ -55,6 +58,7 @@ class _Turn:
         self.rules, self.state, self.now = rules, state, now
         self.timers = Timers(state.deadlines, now)
         self.actions: list[io.NodeAction] = []
+        self.standbys = NodeStandbys(rules.node_id, state, self.actions)
 
     def learn(self, event: io.NodeEvent) -> None:
         state = self.state
@@ -116,10 +120,13 @@ class _Turn:
                 self._abandon(io.Exit("interrupted"))
             case io.Crashed():
                 self._abandon(io.Exit("left"))
+            case io.StepSaved() | io.StandbysStarted() | io.StandbysPaused() | io.StandbysFailed():
+                self.standbys.learn(event)
 
     def act(self) -> None:
         state = self.state
-        if state.is_evicted and state.exit is None and not self._is_nearly_over() and self._has_handed_over():
+        is_going = state.is_evicted and state.exit is None and not self._is_nearly_over() and not self._trains_on()
+        if is_going and self._has_handed_over():
             self._leave(io.Exit("evicted"), flush=True)
         if state.exit is None and state.writing is not Writing.NOT_BEGUN:
             self._write()
@@ -131,6 +138,9 @@ class _Turn:
                 self._end()
             else:
                 self._work()
+        self.standbys.follow_the_plan()
+        if state.standby != state.status.standby and not state.view.phase.is_ending:
+            self._post(state.status)
         if state.exit is None:
             self._knock()
             self._remind()
@@ -155,7 +165,9 @@ class _Turn:
         elif state.is_offering or state.workers is WorkersPhase.STOPPING or state.flushing is ActionStatus.UNDER_WAY:
             return
         elif state.seat is None or state.seat.is_spent(view):
-            if state.workers is WorkersPhase.NONE:
+            if state.workers is WorkersPhase.NONE and state.standby.is_leaving:
+                return  # The leader waits for it to go, so the next round finds what it has handed over.
+            elif state.workers is WorkersPhase.NONE:
                 state.is_offering = True
                 self.actions.append(io.MakeOffer())
             elif self._awaits_last_save():
@@ -167,7 +179,7 @@ class _Turn:
                 self._stop_workers(io.HaltWorkers())
             elif state.status.stage is not Stage.HALTED:
                 self._post(NodeStatus(Stage.HALTED, state.status.offer))
-        elif state.seat.is_invited(view):
+        elif state.seat.is_invited(view) and self.standbys.enter_round():
             state.seat, state.workers = Seat(state.seat.offer, view.round_id), WorkersPhase.RUNNING
             state.last_save = ActionStatus.NOT_BEGUN
             # The job may have been about to end, and have lost its writer.
@@ -282,6 +294,10 @@ class _Turn:
         is_stored = state.view.phase is Phase.CLOSED or state.writing in (Writing.STORING, Writing.STORED)
         return is_stored and not self.timers.has_lasted("eviction", self.rules.grace)
 
+    def _trains_on(self) -> bool:
+        limit = TRAINING_SHARE * self.rules.grace
+        return self.standbys.trains_on() and not self.timers.has_lasted("training on", limit)
+
     def _has_handed_over(self) -> bool:
         """The job's round goes on meanwhile. It gets as long as the workers get afterwards."""
         state = self.state
@@ -337,7 +353,7 @@ class _Turn:
 
     def _post(self, status: NodeStatus) -> None:
         if self.state.exit is None:
-            self.state.status = status
+            status = self.state.status = replace(status, standby=self.state.standby)
             self.actions.append(io.Post(status, self.state.counters))
 
     def _knock(self) -> None:

@@ -27,6 +27,8 @@ class Offered(Message, frozen=True):
 
 
 class StartWorkers(Message, frozen=True):
+    """If the view says so, by promoting the standbys."""
+
     view: View
     offer: Offer
 
@@ -66,6 +68,37 @@ class SaveLastStep(Message, frozen=True):
 
 class LastStepSaved(Message, frozen=True):
     """Every rank has saved it. Or none will: the program does not offer it, or a worker has ended."""
+
+
+class StartStandbys(Message, frozen=True):
+    """By the view's plan."""
+
+    view: View
+
+
+class DiscardStandbys(Message, frozen=True):
+    pass
+
+
+class StandbysStarted(Message, frozen=True):
+    plan_id: str
+    store_port: int
+
+
+class StandbysPaused(Message, frozen=True):
+    plan_id: str
+    are_all: bool
+
+
+class StandbysFailed(Message, frozen=True):
+    """It may come until each of them has confirmed its promotion."""
+
+    plan_id: str
+    why: str
+
+
+class StepSaved(Message, frozen=True):
+    """For the first time in this round, in a job with standbys."""
 
 
 class HandOver(Message, frozen=True):
@@ -165,10 +198,13 @@ _Answer = (
     Prepared | Offered | WorkersStopped | Flushed | Converted | Stored | StoreFailed | ResultChecked | MarkedStarted
 )
 _News = View | Outage | WorkersEnded | NewRoundWanted | Tick | Evicted | Interrupted | Crashed
-NodeEvent = _News | LastStepSaved | HandedOver | _Answer
+StandbyEvent = StepSaved | StandbysStarted | StandbysPaused | StandbysFailed
+NodeEvent = _News | StandbyEvent | LastStepSaved | HandedOver | _Answer
 
 SlowAction = (
     Prepare | MakeOffer | StopWorkers | HaltWorkers | HandOver | Flush | Convert | Store | CheckForResult | MarkStarted
 )
 """Each is answered by one event."""
-NodeAction = SlowAction | SaveLastStep | StartWorkers | Post | SayWaiting | Leave | Exit
+NodeAction = (
+    SlowAction | SaveLastStep | StartWorkers | StartStandbys | DiscardStandbys | Post | SayWaiting | Leave | Exit
+)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from .leader_io import LeaderRules
 from .links import broken_links, connected
 from .messages import Exclusion, Failure, Member, Node, NodeStatus, Report, Stage, View
 from .texts import list_names
+
+
+def in_rank_order(members: Iterable[Member]) -> list[Member]:
+    """Those without a number keep their order of arrival."""
+    return sorted(members, key=lambda member: (member.node.number is None, member.node.number or 0))
 
 
 @dataclass(frozen=True)
@@ -21,12 +26,11 @@ class NodeReports:
         return [report for report in self.reports.values() if report.status.stage is stage]
 
     def ready(self) -> list[Member]:
-        """The nodes with an unused offer, in rank order. Those without a number keep their order of arrival."""
+        """The nodes with an unused offer, in rank order."""
         used = {member.offer.id for member in self.view.members}
         barred = {each.node_id for each in self.view.excluded if each.kind in ("failures", "device")}
         offers = ((r.node, r.status.offer) for r in self.at_stage(Stage.READY) if r.node.id not in barred)
-        ready = [Member(node, offer) for node, offer in offers if offer and offer.id not in used]
-        return sorted(ready, key=lambda member: (member.node.number is None, member.node.number or 0))
+        return in_rank_order(Member(node, offer) for node, offer in offers if offer and offer.id not in used)
 
     def connected(self, members: list[Member]) -> tuple[list[Member], list[Exclusion]]:
         return connected(members, broken_links(self.view.probe, self.reports.values()))

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from . import node_io as io
-from .messages import Failure, JobCounters, Message, NodeStatus, Outage, Stack, Stage, View
+from .messages import Failure, JobCounters, Message, NodeStatus, Outage, Stack, Stage, StandbyStatus, View
 from .seat import Seat
 
 
@@ -67,6 +67,9 @@ class NodeState(Struct):
     failure: Failure | None = None
     stacks: tuple[Stack, ...] = ()
     """With `failure`, how the last round's workers fared. The next offer carries both."""
+    standby: StandbyStatus = StandbyStatus()
+    standby_plans: tuple[str, ...] = ()
+    """The latest that this node has had a part in."""
 
     flushing: ActionStatus = ActionStatus.NOT_BEGUN
     flush_failure: Failure | None = None

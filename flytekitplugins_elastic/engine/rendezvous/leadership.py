@@ -115,6 +115,7 @@ def _rules_of(spec: JoinSpec, mandate: Mandate) -> LeaderRules:
         silence=spec.timeouts.silence,
         grace=spec.shutdown_timeout,
         needs_first_node=spec.needs_first_node,
+        standby=spec.standby,
         static=spec.backend == "static",
         arbiter=mandate.arbiter,
         may_resign=mandate.may_resign,

@@ -16,11 +16,13 @@ from functools import partial
 from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from ... import progress
 from ...progress.counter import Cell, ProgressCounter
 from ...system import cuda
 from ...system.memory import read_all
+from ..standby import promotion
 from . import cold_start, ending, failures, torch_workarounds, transport, user_modules, watcher
 from .imports import generators, hook, loader
 from .imports.footprint import Footprint
@@ -73,6 +75,8 @@ def run(
         if surroundings.is_epilogue:
             transport.load_epilogue(descriptors.work)()
         else:
+            if surroundings.is_standby:
+                promotion.begin()
             if surroundings.rank >= 0:
                 watcher.start(counter, tell, may_call_us=forked_from_caller)
             _work(surroundings, descriptors, forked_from_caller)
@@ -104,6 +108,8 @@ def _work(surroundings: Surroundings, descriptors: Descriptors, forked_from_call
     torch_workarounds.apply()
     if surroundings.rank >= 0:
         _watch_imports(surroundings, descriptors)
+    if surroundings.is_standby:
+        _stand_by(surroundings, descriptors)
     work = transport.load_work(descriptors.work, reimport_main=not forked_from_caller)
     if surroundings.is_program:
         work = partial(_run_program, work)
@@ -112,6 +118,16 @@ def _work(surroundings: Surroundings, descriptors: Descriptors, forked_from_call
     progress.collect_gpu_values()
     if surroundings.rank == 0 and not surroundings.is_program:
         _dump_result(value, descriptors.result)
+
+
+def _stand_by(surroundings: Surroundings, descriptors: Descriptors) -> None:
+    def remember(variables: dict[str, str]) -> None:
+        """For a worker that has to start over later."""
+        surroundings.env.update(variables)
+        data = replace(surroundings, is_standby=False).encode()
+        os.ftruncate(descriptors.surroundings, os.pwrite(descriptors.surroundings, data, 0))
+
+    promotion.stand_by(extra_fds[0], lambda news: tell(WorkerEvent("standby", standby=news)), remember)
 
 
 def _dump_result(value: object, fd: int) -> None:
@@ -125,7 +141,7 @@ def _dump_result(value: object, fd: int) -> None:
 
 def _watch_imports(surroundings: Surroundings, descriptors: Descriptors) -> None:
     def on_mismatch(variable: str, library: str) -> None:
-        starts_over = cold_start.can_start_over()
+        starts_over = cold_start.can_start_over() and not promotion.is_standing_by()
         tell(WorkerEvent("mismatch", variable=variable, library=library, starts_over=starts_over))
         if starts_over:
             cold_start.start_over(surroundings, descriptors)

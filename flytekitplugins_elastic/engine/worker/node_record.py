@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..protocol.messages import View
+from ..standby.promotion import once_in_a_round
 
 ROUND = "FLYTE_ELASTIC_ROUND"
 """The variable that describes the round to its workers."""
@@ -40,8 +41,12 @@ class NodeRecord:
         self.taken = Path(f"{own}.taken")
         """Lists the files that came from other nodes."""
 
-    def note_round(self) -> None:
-        """In each worker, before it can write any output."""
+    @classmethod
+    def note_round(cls, stem: str) -> None:
+        """In each worker, before it can write any output. A standby does not know its round yet."""
+        once_in_a_round(lambda: cls(stem)._append())
+
+    def _append(self) -> None:
         self._rounds.parent.mkdir(parents=True, exist_ok=True)
         with self._rounds.open("a") as file:
             file.write(f"{self._line}\n")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ... import progress
 from ...progress.counter import Cell, ProgressCounter
+from ..standby import promotion
 from . import collectives, lightning_handler, transport
 from .imports import hook
 from .wire import WorkerEvent
@@ -22,7 +23,8 @@ _REPORTS_PROGRESS = {"checkpoint", "heartbeat", "log_metrics", "resumable", "pro
 def start(counter: ProgressCounter, tell: Callable[[WorkerEvent], None], may_call_us: bool) -> None:
     watcher = _Watcher(counter, tell, may_call_us)
     hook.listen(watcher.note_import)
-    _thread.start_new_thread(watcher.run, ())  # `threading` does not list it, so the program finds only its own.
+    # `threading` does not list it, so the program finds only its own.
+    promotion.once_in_a_round(lambda: _thread.start_new_thread(watcher.run, ()))
 
 
 class _Watcher:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from ..protocol.messages import Collective, Failure
+from ..standby.promotion import StandbyNews
 from .imports.footprint import Footprint
 
 
@@ -46,6 +47,7 @@ class Surroundings(Struct, frozen=True):
     """It speaks through its exit status, and signals go to its children too, as a shell script needs."""
     tells_imports: bool = False
     is_epilogue: bool = False
+    is_standby: bool = False
 
     # The standard library's JSON, unlike msgspec's, keeps paths and variables that are not UTF-8.
     def encode(self) -> bytes:
@@ -68,6 +70,7 @@ class WorkerEvent(Struct, frozen=True, omit_defaults=True):
         "inexact",
         "batch",
         "collectives",
+        "standby",
         "waiting",
         "returned",
         "finished",
@@ -87,6 +90,7 @@ class WorkerEvent(Struct, frozen=True, omit_defaults=True):
     """It read `variable` when it was imported ahead, and the program has given that another value."""
     starts_over: bool = False
     collectives: tuple[Collective, ...] = ()
+    standby: StandbyNews | None = None
     verdict: str = ""
     awaited: str = ""
     """What keeps it from ending."""

@@ -6,13 +6,15 @@ import re
 from flytekitplugins_elastic.engine.protocol import node_io as io
 from flytekitplugins_elastic.engine.protocol.messages import Failure, Phase, Stage, View
 
+from .standbys import StandbyChecks
+
 LONG_WAIT = 20
 WORKER_FAULTS = {"worker_raises", "worker_hangs"}
 
 
 class Checks:
     def __init__(self, job):
-        self._job = job
+        self._job, self.standbys = job, StandbyChecks(job)
         self.faults, self.failed_rounds, self.ambushes = [], set(), []
         self.trouble = 0
         """The summed length of the faults that pass."""
@@ -25,6 +27,7 @@ class Checks:
 
     def published(self, pod, view):
         job = self._job
+        self.standbys.published(view)
         probed_at = self._probed_at.setdefault(view.probe.id, job.clock.now)
         if view.phase is Phase.RUNNING and view.round_id not in self._members and job.network.changed_at < probed_at:
             numbers = [member.node.number for member in view.members if member.node.id != pod.node.id]
@@ -37,6 +40,7 @@ class Checks:
         elif isinstance(event, io.Flushed):
             self._flushed[pod] = event.failure
         self._check_waiting(pod, actions)
+        self.standbys.stepped(pod, event, actions)
         for action in actions:
             if isinstance(action, io.StartWorkers | io.MakeOffer):
                 self._flushed.pop(pod, None)

@@ -15,7 +15,7 @@ JOIN_TIMEOUT = 200
 
 
 class Job:
-    def __init__(self, chance, node, leader, election, placement, verbose):
+    def __init__(self, chance, node, leader, election, placement, verbose, standby):
         self.chance, self.node, self.leader, self.election, self._verbose = chance, node, leader, election, verbose
         self.clock = Clock()
         self.network, self.etcd, self.checks = Network(self.clock, chance), Etcd(self), Checks(self)
@@ -31,15 +31,17 @@ class Job:
             last_call=chance.choice((0, 30)),
             silence=SILENCE,
             grace=15,
+            standby=standby,
         )
         self.placement, self.has_shards, self.is_lasting = placement, chance.random() < 0.5, chance.random() < 0.3
-        self.steps = chance.randint(2, 10)
+        self.steps = chance.randint(2, 10) + 4 * standby
         self.collectives_fail = chance.random() < 0.7
         """As gloo's do when a peer dies. NCCL's may only wait."""
         self.pods, self.pods_by_id, self.rounds = {}, {}, {}
         self.unfit, self.gone_for_good = Counter(), set()
         self.cut_off_for_good, self.lasting_trouble, self.deaths = set(), {}, Counter()
         self.without_gpus = set()
+        self.standby_groups, self.broken_standbys = {}, set()
         self.ledger = []
         self.results, self.is_sink_full, self.is_claimed, self.stored = [], 0, False, None
         self.has_verdict, self._pending = False, 0

@@ -20,6 +20,7 @@ from flytekitplugins_elastic.engine.protocol.timers import Now
 
 from .checkpoints import Memory
 from .leadership import CLOSE_TIMEOUT
+from .standbys import Standbys
 
 
 class Pod:
@@ -29,6 +30,7 @@ class Pod:
         self.node = Node(f"{number}.{len(job.pods_by_id)}", f"worker-{number}", number, device=device)
         self.is_alive, self.has_left, self.has_vanished, self.freezes = True, False, False, 0
         self.state, self.last_view, self.workers, self.memory = NodeState(), None, None, Memory()
+        self.standbys = None
         self.began = job.clock.now
         self._boot, self._skew = job.chance.uniform(0, 1e6), job.chance.uniform(-100, 100)
         self._postponed, self._alarm, self._offers = deque(), None, 0
@@ -153,9 +155,16 @@ class Pod:
             case io.MakeOffer():
                 self._offers += 1
                 offer = Offer(f"{self.node.id}/{self._offers}", step=self.memory.newest_step)
-                self.after(job.network.latency(), self.tell, io.Offered(offer))
+                self.after(job.network.latency(), self._offer, offer)
             case io.StartWorkers(view, offer):
                 self.workers = job.round_of(view).join(self, view.rank_of(offer))
+                job.checks.standbys.enters(self, view, self.standbys if view.promoted_plan else None)
+                if view.promoted_plan:
+                    self.standbys.promote(self.workers)
+            case io.StartStandbys(view):
+                self.standbys = Standbys(self, view)
+            case io.DiscardStandbys():
+                self.standbys.discard()
             case io.StopWorkers(grace):
                 self.workers.stop(grace * chance.random())
             case io.HaltWorkers():
@@ -183,6 +192,11 @@ class Pod:
                 self._leave()
             case io.Exit(kind):
                 self._exit(int(kind in ("evicted", "left")))
+
+    def _offer(self, offer):
+        if self.standbys:
+            self.standbys.check()
+        self.tell(io.Offered(offer))
 
     def _close(self):
         if not self.has_left:

@@ -7,6 +7,7 @@ from flytekitplugins_elastic.engine.protocol import election, leader, node
 from flytekitplugins_elastic.engine.protocol import node_io as io
 
 from .job import Job
+from .standbys import GPU_ERROR
 
 HORIZON = 8000
 
@@ -14,10 +15,11 @@ HORIZON = 8000
 def simulate(seed, verbose=False, node=node, leader=leader, election=election, placement=placement):
     """Raises an `AssertionError` if a promise is broken."""
     try:
-        job = Job(chance := random.Random(seed), node, leader, election, placement, verbose)
+        job = Job(chance := random.Random(seed), node, leader, election, placement, verbose, standby=seed % 3 == 0)
         for number in range(job.replicas):
             job.schedule_pod(number, chance.choice((0, 0, 1, 40)) * chance.random())
-        kinds = chance.sample(FAULTS, chance.choice((1, 2, 3, len(FAULTS))))
+        faults = FAULTS + FOR_STANDBYS * job.leader_rules.standby
+        kinds = chance.sample(faults, chance.choice((1, 2, 3, len(faults))))
         for _ in range(chance.choice((0, 1, 2, 3, 5))):
             _plan(job, [chance.choice(kinds) for _ in range(chance.choice((1, 1, 2)))])
         job.clock.run(until=lambda: job.is_over or job.clock.now > HORIZON)
@@ -40,6 +42,7 @@ def _plan(job, faults):
         job.clock.after(chance.uniform(0, 20 + 4 * job.steps), strike)
     else:
         moments = io.Prepare, io.StartWorkers, io.StopWorkers, io.MakeOffer, io.Convert, io.Store, io.Flush, io.Leave
+        moments += (io.StartStandbys, io.StopWorkers) * job.leader_rules.standby
         job.checks.ambushes.append([chance.choice(moments), chance.randint(1, 3), strike])
 
 
@@ -64,8 +67,8 @@ def _maybe_for_good(job, pod):
         job.gone_for_good.add(pod.number)
 
 
-def worker_raises(job, pod):
-    if pod.workers and pod.workers.fail(f"the real cause on {pod.node.id}"):
+def worker_raises(job, pod, message=None):
+    if pod.workers and pod.workers.fail(message or f"the real cause on {pod.node.id}"):
         job.checks.failed_rounds.add(pod.workers.round.view.round_id)
 
 
@@ -171,6 +174,26 @@ def spoil_the_inputs(job, pod):
     pod.end(137)
 
 
+def gpu_fails(job, pod):
+    worker_raises(job, pod, GPU_ERROR)
+
+
+def standby_dies(job, pod):
+    if pod.standbys:
+        pod.standbys.die()
+
+
+def standby_goes_stale(job, pod):
+    if pod.standbys:
+        pod.standbys.is_stale = True
+
+
+def break_the_standbys(job, pod):
+    job.broken_standbys.add(pod.number)
+    standby_dies(job, pod)
+
+
+FOR_STANDBYS = [gpu_fails, standby_dies, standby_goes_stale, break_the_standbys, *[worker_raises, evict] * 3]
 FAULTS = [
     *(worker_raises, worker_hangs, kill, power_off, evict, crash_a_thread, stall, silence, cut_one_way),
     *(take_a_store_away, fill_the_sink, spoil_the_inputs),

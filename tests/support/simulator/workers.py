@@ -68,6 +68,9 @@ class Worker:
     def save(self, step):
         if self.is_running:
             self.round.checkpoints.save(self.rank, step)
+            if (view := self.round.view).standby and self.pod.state.standby.saved_in != view.round_id:
+                self.pod.job.checks.standbys.saves(view)
+                self.pod.tell(io.StepSaved())
 
     def finish(self):
         if self.state == "finishing" and not self._is_told_to_stop:
