@@ -15,6 +15,7 @@ import threading
 import time
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import numpy as np
@@ -183,6 +184,12 @@ def effects():
         torch.save(TENSORS, "after.pt")
         assert (guard.pauses, type(os.stat)) == ([], type(len))
 
+    with new_folder(), guarded() as guard:
+        before = contents()
+        Path(tempfile.mkdtemp(dir="runs"), "rows.arrow").touch()
+        guard.remove_temporary_files()
+        assert (guard.pauses, contents()) == ([], before)
+
     def take_the_lock():
         with open("data.lock", "w") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -235,6 +242,37 @@ def reads():
     assert not is_stale_after(import_module, Path("model.pt").touch, lambda: write_module("lr = 1"))
     assert not is_stale_after(lambda: os.makedirs("runs", exist_ok=True), Path("runs/1").touch)
     assert not is_stale_after(lambda: os.listdir("runs"), Path("runs/data.lock").touch)
+
+
+def gpus():
+    """NVML is a stand-in, and torch refuses each call once the standby goes on."""
+    import pynvml
+
+    def goes_as_far_as(act, used_gib, mode=pynvml.NVML_COMPUTEMODE_DEFAULT):
+        memory = SimpleNamespace(total=80 << 30, used=used_gib << 30)
+        vars(pynvml).update(nvmlDeviceGetMemoryInfo=lambda _: memory, nvmlDeviceGetComputeMode=lambda _: mode)
+        with guarded() as guard, contextlib.suppress(AssertionError, RuntimeError):
+            act()
+        return "".join(guard.pauses)
+
+    def on_the_default_device():
+        with torch.device("cuda", 0):
+            torch.nn.Linear(2**14, 2**14)
+
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    vars(pynvml).update(nvmlInit=int, nvmlShutdown=int, nvmlDeviceGetCount=lambda: 1, nvmlDeviceGetHandleByIndex=int)
+    model = torch.nn.Linear(2**14, 2**14, device="meta")
+    for small in (lambda: torch.ones(1, device="cuda"), lambda: torch.ones(1).cuda()):
+        assert "before it starts CUDA" in goes_as_far_as(small, 75)
+        assert "before it starts CUDA" in goes_as_far_as(small, 1, pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+        assert not goes_as_far_as(small, 60)
+    for large in (model.cuda, lambda: model.to("cuda:0"), lambda: model.to_empty(device="cuda"), on_the_default_device):
+        assert "first large allocation" in goes_as_far_as(large, 60)
+        assert not goes_as_far_as(large, 20)
+    assert not goes_as_far_as(lambda: (model.to(torch.bfloat16), torch.empty(2**30, device="meta")), 60)
+    for read in (lambda: torch.cuda.mem_get_info(), lambda: pynvml.nvmlDeviceGetMemoryInfo(0)):
+        assert "free memory" in goes_as_far_as(read, 20)
+    assert "to" not in vars(torch.Tensor) and type(torch.empty) is type(len)
 
 
 def collectives():

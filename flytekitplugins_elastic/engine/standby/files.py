@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import re
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -86,6 +87,11 @@ class FileGuard:
                     fcntl.flock(fd, fcntl.LOCK_UN)
                     fcntl.lockf(fd, fcntl.LOCK_UN)
         return held
+
+    def remove_own(self) -> None:
+        for path in list(self._own):
+            with contextlib.suppress(OSError):
+                shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
 
     def _is_own(self, path: str) -> bool:
         path = os.path.normpath(path)

@@ -13,6 +13,7 @@ from typing import Any
 from ...system import pause
 from .effects import audit_handlers, unaudited_calls
 from .files import FileGuard
+from .gpus import gpu_calls, measure_room
 from .peers import PeerGuard
 from .spies import Observer, Spies
 from .variables import variable_reads
@@ -41,6 +42,7 @@ class Guard:
             if event in handlers and (handler := handlers.get(event)):  # Python never removes a hook, so this is all.
                 observe(handler, *arguments)
 
+        self._spy_on(gpu_calls(measure_room(), self._pause))
         self._spies.after_import("torch", self._guard_torch)
         self._spy_on(unaudited_calls(self._files, self._pause))
         self._spy_on(variable_reads(self._pause))
@@ -66,6 +68,10 @@ class Guard:
             self._spies.remove()
             self._undo.close()
             self._lifted.set()
+
+    def remove_temporary_files(self) -> None:
+        """Of a standby that is given up. It is killed, and so never gets to remove them itself."""
+        self._observe(self._files.remove_own)
 
     def _guard_torch(self, torch: ModuleType) -> None:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
