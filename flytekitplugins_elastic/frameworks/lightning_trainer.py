@@ -18,11 +18,13 @@ from typing import Any
 import torch
 
 from ..progress import heartbeat, log_metrics, scalars_in
+from ..system.pause import began_as_standby
 from . import ddp, generators, global_batch, lightning_metrics, trainable
 from .lightning_batch import HeldBatch, StepPosition
 from .lightning_checkpoint import LightningCheckpoint
 from .lightning_files import BestCheckpoints, Loggers
 from .lightning_loaders import Loaders, Moment, moment_of, reliving, restore_data_module
+from .lightning_standby import LateStart
 from .lightning_strategy import fit_to_the_job, refuse_strategy
 from .options import DEFAULTS, RunOptions
 from .patches import Method, class_names, do_nothing, refuse, refuse_optimizers, replaced, wrap, wrapped
@@ -49,7 +51,15 @@ def _fit(trainer: Any, options: RunOptions, fit: Method, *args: Any, **kwargs: A
     if "dataloader_iter" in inspect.signature(call.args[0].training_step).parameters:
         refuse("a training_step that takes dataloader_iter", "let it take a batch")
     with contextlib.ExitStack() as stack:
-        run = type("Resumable", (_Run, _package_of(trainer).Callback), {})(trainer, Saver("lightning", options), stack)
+        kind = type("Resumable", (_Run, _package_of(trainer).Callback), {})
+
+        def begin() -> Any:
+            return kind(trainer, Saver("lightning", options), stack)
+
+        if began_as_standby() and not call.arguments.get("ckpt_path"):
+            LateStart(trainer, _package_of(trainer), begin, stack)
+            return fit(*args, **kwargs)
+        run = begin()
         trainer.callbacks.insert(0, run)
         stack.callback(lambda: trainer.callbacks.remove(run))
         if run.resumed and "ckpt_path" in call.arguments:

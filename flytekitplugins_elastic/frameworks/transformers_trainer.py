@@ -22,7 +22,7 @@ from transformers.trainer_callback import ExportableState
 
 from ..checkpoint.format.classes import is_stateful
 from ..progress import heartbeat, log_metrics, scalars_in
-from . import adapters, ddp, generators, prepared_loaders, trainable
+from . import adapters, ddp, generators, prepared_loaders, trainable, wrap_ahead
 from .options import DEFAULTS, RunOptions
 from .patches import Method, refuse, refuse_optimizers, replaced, wrap, wrapped
 from .position import Position
@@ -58,6 +58,7 @@ def _train(
     if kwargs.get("trial") or any(args[:1]):
         refuse("hyperparameter_search", "give each trial a task of its own")
     with contextlib.ExitStack() as stack:
+        wrap_ahead.for_transformers(trainer, stack)
         run = _Run(trainer, Saver("transformers", options), stack, bool(resume_from_checkpoint))
         trainer.callback_handler.callbacks.insert(0, run)
         stack.callback(trainer.pop_callback, run)

@@ -33,7 +33,7 @@ class EarlyWrapper:
 
 def for_transformers(trainer: Any, stack: contextlib.ExitStack) -> None:
     accelerator, model = trainer.accelerator, trainer.model
-    if not pause.is_standby() or not _is_plain_ddp(trainer) or trainer._wrap_model(model) is not model:
+    if not pause.began_as_standby() or not _is_plain_ddp(trainer) or trainer._wrap_model(model) is not model:
         return
     with replaced(accelerator, native_amp=False, _models=[]):  # The rest of `prepare_model` comes at its usual time.
         ddp = accelerator.prepare_model(model)
@@ -53,7 +53,7 @@ def for_transformers(trainer: Any, stack: contextlib.ExitStack) -> None:
 
 def for_lightning(trainer: Any, stack: contextlib.ExitStack) -> None:
     strategy = trainer.strategy
-    if not pause.is_standby() or type(strategy).__name__ != "DDPStrategy" or strategy._layer_sync:
+    if type(strategy).__name__ != "DDPStrategy" or strategy._layer_sync:
         return
     trainer.precision_plugin.convert_module(strategy.model)
     strategy.model_to_device()

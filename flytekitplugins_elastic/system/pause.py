@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 
 _wait: Callable[[str], None] | None = None
+_began_as_standby = False
 
 
 def use(wait: Callable[[str], None] | None) -> None:
-    global _wait
-    _wait = wait
+    global _wait, _began_as_standby
+    _wait, _began_as_standby = wait, True
 
 
-def is_standby() -> bool:
-    return _wait is not None
+def began_as_standby() -> bool:
+    """It stays so after promotion, which finds the ranks at different points, so all of them get the same answer."""
+    return _began_as_standby
 
 
 def until_promoted(where: str) -> None:
