@@ -15,15 +15,18 @@ from ..checkpoint.format.classes import is_stateful
 from ..progress import keep_alive
 from ..system.log import logger
 from . import generators
-from .loader_workers import LoaderWorkers, WorkerGenerators
+from .generators import ReaderGenerators
+from .loader_workers import LoaderWorkers
 from .patches import class_names, refuse, replaced
+from .stream_state import stateful_stream_in
+from .streams import MarkedStream, Marks
 
 Order = dict[str, Any]
 """What decides an epoch's batches.
 
 `number` counts the loader's epochs, and `held` has the generators of its parts. `start` and `first` are the global
 generators before the iterator was made and before its first batch. With persistent workers, `spawn` is the order of
-the epoch that started them, and `workers` has their generators.
+the epoch that started them, and `workers` has their generators. `stream` is the state of a stream that has one.
 """
 
 _DRAW_AT_ONCE = ("torch", "accelerate", "transformers", "lightning", "lightning_fabric", "pytorch_lightning")
@@ -33,9 +36,11 @@ _DRAW_AT_ONCE = ("torch", "accelerate", "transformers", "lightning", "lightning_
 class Epochs:
     def __init__(self, loader: Any, ahead: int) -> None:
         self._loader, self._ahead = loader, ahead
-        self.has_state = is_stateful(loader) and not _hides_its_samplers_state(loader)
         has_torchs_iterators = getattr(type(loader), "__iter__", None) is DataLoader.__iter__
         is_torchs = has_torchs_iterators or (isinstance(loader, DataLoader) and is_stateful(loader))
+        has_marks = is_torchs and stateful_stream_in(loader.dataset) is not None
+        self._stream = MarkedStream(loader, ahead) if has_marks else None
+        self.has_state = is_stateful(loader) and not has_marks and not _hides_its_samplers_state(loader)
         self._is_plain = has_torchs_iterators or (is_torchs and not self.has_state)
         self.is_indexed = is_torchs and not isinstance(loader.dataset, IterableDataset)
         self._count: int = loader.num_workers if is_torchs else 0
@@ -59,10 +64,12 @@ class Epochs:
                 deque(self._iterator, 0)
             self._next["workers"] = self._workers.newest()
         self._held.search()
-        return self._next | {"held": self._held.capture()}
+        return self._next | {"held": self._held.capture(), "stream": self._stream and self._stream.between_epochs()}
 
     def restore(self, order: Order, is_own: bool) -> None:
         """Another rank's order has the same shuffle, and its workers' draws are not for this rank to repeat."""
+        if self._stream:
+            self._stream.restore(order.get("stream"))
         self._held.restore(order.get("held", {}))
         for generator, state in zip(_torch_generators(self._loader), order.get("own", ()), strict=False):
             generator.set_state(state)  # Checkpoints that have no `held` have these.
@@ -70,15 +77,18 @@ class Epochs:
         self._next = {"number": order.get("number", 0), "spawn": order.get("spawn")}
         self._next["workers"] = order.get("workers", []) if is_own else []
 
-    def workers_at(self, batch: int) -> list[WorkerGenerators]:
+    def workers_at(self, batch: int) -> list[ReaderGenerators]:
         """What `open` needs of the workers to go on with that batch."""
         return self._workers.after(self._boundary(batch)) if self._workers and self.is_indexed else []
+
+    def stream_at(self, batch: int) -> dict[str, Any] | None:
+        return self._stream.place(batch) if self._stream else None
 
     def open(self, order: Order) -> Iterator[Any]:
         return self._open(order, 0, self._next["workers"])
 
     def reopen(
-        self, order: Order, batch: int, workers: list[WorkerGenerators], loader_state: Any
+        self, order: Order, batch: int, workers: list[ReaderGenerators], loader_state: Any, stream: Any
     ) -> Callable[[], Iterator[Any]]:
         """After `restore`. It leaves the global generators as they are.
 
@@ -86,11 +96,16 @@ class Epochs:
         batches is never.
         """
         loader, workers = self._loader, workers or self._next["workers"]
+        if self._stream:
+            self._next["number"] += 1
+            return partial(self._catch_up_stream, self._stream, order, batch, workers, stream)
         loader_state = loader_state if self.has_state else None
         if loader_state is not None:
             loader.load_state_dict(loader_state)
         elif batch and not (self._is_plain and self.is_indexed):
-            logger.info("reading past %d trained batches: a loader with a state_dict would not need to", batch)
+            logger.info(
+                "reading past %d trained batches: a stream or a loader with a state_dict would not need to", batch
+            )
         # A stream leaves its batches out by reading them, and so does a loader whose state is of another rank.
         skipped = 0 if self.has_state and loader_state is None else self._boundary(batch)
         with generators.borrowed(order.get("start")):
@@ -107,6 +122,19 @@ class Epochs:
                 return chain(list(islice(iterator, 1)), iterator)
         return iterator
 
+    def _catch_up_stream(
+        self, stream: MarkedStream, order: Order, batch: int, workers: list[ReaderGenerators], place: Any
+    ) -> Iterator[Any]:
+        def reopen(marks: Marks | None) -> Iterator[Any]:
+            self._held.restore(order.get("held", {}))
+            if first := order.get("first"):
+                generators.restore(first)
+            with generators.borrowed(order.get("start")):
+                return self._open_marked(stream, workers, marks)
+
+        with generators.borrowed(order.get("first")):
+            return stream.catch_up(reopen, batch, place)
+
     @property
     def _has_its_workers(self) -> bool:
         return self._iterator is not None and self._loader._iterator is self._iterator
@@ -115,11 +143,13 @@ class Epochs:
         """New workers take their turns from the first, so an epoch can go on only where it was that one's turn."""
         return batch - batch % max(1, self._count) if self._is_plain and self.is_indexed else batch
 
-    def _open(self, order: Order, skip: int, workers: list[WorkerGenerators]) -> Iterator[Any]:
+    def _open(self, order: Order, skip: int, workers: list[ReaderGenerators]) -> Iterator[Any]:
         loader, number = self._loader, self._next["number"]
         self._next["number"] += 1
         if self._is_plain and self.is_indexed:
             return self._open_indexed(order, number, skip, workers)
+        if self._stream:
+            return self._open_marked(self._stream, workers, None)
         if self.has_state:
             return self._open_stateful(skip, workers)
         iterator = self._open_stream(workers) if self._is_plain and self._persists else iter(loader)
@@ -127,7 +157,7 @@ class Epochs:
             return _without_first(iterator, skip)
         return generators.isolated(iterator, number, skip)
 
-    def _open_indexed(self, order: Order, number: int, skip: int, workers: list[WorkerGenerators]) -> Iterator[Any]:
+    def _open_indexed(self, order: Order, number: int, skip: int, workers: list[ReaderGenerators]) -> Iterator[Any]:
         loader: Iterable[Any] = self._loader
         salt = None if all(_package_of(each) in _DRAW_AT_ONCE for each in _samplers(loader)) else number
         if self._has_its_workers and self._workers and self._indices is not None:
@@ -146,14 +176,21 @@ class Epochs:
         self._indices.plan(skip, salt)
         return iter(loader) if spawn else self._start_workers(workers, skip)
 
-    def _open_stream(self, workers: list[WorkerGenerators]) -> Iterator[Any]:
+    def _open_stream(self, workers: list[ReaderGenerators]) -> Iterator[Any]:
         """A stream may draw after its last batch, unseen. So each epoch has new workers, which go on from there."""
         self._indices = _Indices(self._loader)
         self._indices.plan(0, None)
         with replaced(self._loader, persistent_workers=False):
             return self._start_workers(workers, 0)
 
-    def _open_stateful(self, skip: int, workers: list[WorkerGenerators]) -> Iterator[Any]:
+    def _open_marked(self, stream: MarkedStream, workers: list[ReaderGenerators], marks: Marks | None) -> Iterator[Any]:
+        def start_readers() -> Iterator[Any]:
+            states = stream.generators if marks else workers
+            return self._open_stream(states) if self._persists else self._start_workers(states, 0)
+
+        return stream.open(start_readers, self._next["number"] - 1, marks)
+
+    def _open_stateful(self, skip: int, workers: list[ReaderGenerators]) -> Iterator[Any]:
         if self._has_its_workers and self._workers:
             self._workers.begin_epoch()
         elif self.is_indexed and self._count:
@@ -161,11 +198,11 @@ class Epochs:
         iterator: Iterator[Any] = iter(self._loader)
         return iterator
 
-    def _start_workers(self, states: list[WorkerGenerators], batches: int) -> Iterator[Any]:
+    def _start_workers(self, states: list[ReaderGenerators], batches: int) -> Iterator[Any]:
         loader = self._loader
         stand_ins: dict[str, Any] = {} if self._indices is None else {self._indices.name: self._indices}
         if self._count:
-            self._workers = LoaderWorkers(loader, states, batches, self._ahead)
+            self._workers = LoaderWorkers(loader, states, batches, self._ahead, self._stream)
             stand_ins |= self._workers.hooks
         # Whoever has looked at a batch or at the loader's state has made an iterator that knows nothing of this.
         vars(loader).update(_iterator=None, _initial_iter_for_state_dict=False)

@@ -20,6 +20,8 @@ from ..system import cuda
 
 HeldState = dict[str, tuple[str, Any]]
 """For each path from the root, the kind of value that is there and its state."""
+ReaderGenerators = tuple[bytes | None, HeldState] | None
+"""Of a process that loads batches: the global ones, unless it never drew from them, and those that its data holds."""
 
 _EPOCHS = ("epoch", "_epoch", "current_epoch")
 _OWNER = "_generator_pid"
@@ -29,10 +31,11 @@ _OPAQUE = (type, ModuleType, FunctionType, MethodType, torch.nn.Module, torch.Te
 _DEPTH, _LENGTH = 6, 32
 
 
-def capture() -> bytes:
+def capture(with_gpus: bool = True) -> bytes:
     name, keys, *rest = np.random.get_state()
     numpy_state = name, np.asarray(keys).tobytes(), *rest
-    cpu, *gpus = (state.numpy().tobytes() for state in (torch.get_rng_state(), *cuda.generator_states()))
+    states = torch.get_rng_state(), *(cuda.generator_states() if with_gpus else ())
+    cpu, *gpus = (state.numpy().tobytes() for state in states)
     return msgspec.msgpack.encode((random.getstate(), numpy_state, cpu, gpus))
 
 
@@ -114,7 +117,7 @@ class HeldGenerators:
                     self._found[path] = container, key
                 elif id(value) not in seen:
                     seen.add(id(value))
-                    if type(value) in _KINDS.keys() - {int}:
+                    if is_own_generator(value):
                         self._found[path] = container, key
                     elif (parts := _parts_of(value)) is not None:
                         keys = parts if isinstance(parts, dict) else range(len(parts))
@@ -122,7 +125,7 @@ class HeldGenerators:
 
     def capture(self) -> HeldState:
         values = ((path, container[key]) for path, (container, key) in self._found.items())
-        return {path: (_KINDS[type(value)], _state_of(value)) for path, value in values if type(value) in _KINDS}
+        return {path: (_KINDS[type(value)], state_of(value)) for path, value in values if type(value) in _KINDS}
 
     def restore(self, saved: HeldState) -> None:
         if saved.keys() - self._found.keys():
@@ -158,7 +161,11 @@ def _parts_of(value: Any) -> Any:
     return parts if type(parts) is dict else None
 
 
-def _state_of(value: Any) -> Any:
+def is_own_generator(value: Any) -> bool:
+    return type(value) in _KINDS.keys() - {int} and id(value) not in _GLOBAL
+
+
+def state_of(value: Any) -> Any:
     if isinstance(value, torch.Generator):
         return value.get_state().numpy().tobytes()
     if isinstance(value, random.Random):

@@ -42,6 +42,7 @@ class Position:
         self.tracked: Any = Proxy(loader, self._iterate)
         self.stride = ranks * _batch_size(loader)
         """The samples that the job takes for each batch of this loader."""
+        self._reads_all = ranks == 1
         self.fetched, self.is_exhausted = 0, False
         self.is_held = False
         """While it is, an iterator does nothing until it is used. That keeps the loader fresh for `resume`."""
@@ -66,7 +67,7 @@ class Position:
     def state(self, trained: int | None, goes_on_with: bytes | None = None) -> Saved:
         """`trained` counts this epoch's batches, and is None between epochs. The next batch gets `goes_on_with`."""
         if trained is None:
-            return {"trained": None, "order": self._epochs.next_order()}
+            return {"trained": None, "order": self._epochs.next_order(), "reads_all": self._reads_all}
         ahead = [each for each in self._recent if each.index >= trained]
         loader_state = ahead[0].loader if ahead else self._loader_state()
         if goes_on_with:
@@ -82,6 +83,8 @@ class Position:
             "held": [each.held for each in ahead],
             "workers": self._epochs.workers_at(trained),
             "loader": loader_state,
+            "stream": self._epochs.stream_at(trained),
+            "reads_all": self._reads_all,
         }
 
     def trained_in(self, saved: Saved) -> int:
@@ -93,6 +96,12 @@ class Position:
     def resume(self, saved: Saved, is_own: bool, trained: int | None = None) -> None:
         """The next iterator goes on from there. Of another rank's position, only the order and the count are used."""
         self.is_held = False
+        # A loader that reads for all ranks has the same stream at any number of them.
+        has_same_rows = is_own or (self._reads_all and saved.get("reads_all"))
+        if not has_same_rows:
+            saved = saved | {"order": saved["order"] | {"stream": None}}
+        if not has_same_rows or saved.get("stride") != self.stride:
+            saved = saved | {"stream": None}
         if saved["trained"] is None:
             self._epochs.restore(saved["order"], is_own)
             return
@@ -126,7 +135,8 @@ class Position:
         if saved["ahead"] and not self.fetched:  # The first batch is loaded again, and the shuffle is a part of that.
             self._order.pop("first", None)
         self._epochs.restore(self._order, saved["is_own"])
-        catch_up = self._epochs.reopen(self._order, self.fetched, saved.get("workers", []), saved["loader"])
+        workers = saved.get("workers", [])
+        catch_up = self._epochs.reopen(self._order, self.fetched, workers, saved["loader"], saved["stream"])
 
         def follow() -> Iterator[Any]:
             yield from self._follow(catch_up(), list(saved["ahead"]), list(saved.get("held", ())))

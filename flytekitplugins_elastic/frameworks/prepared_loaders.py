@@ -29,6 +29,9 @@ def fetches_per_batch(loader: Any) -> int:
 
 def follow(loader: Any, ahead: int) -> Position:
     """Accelerate itself loads one batch more than the `ahead` that its user has taken."""
+    from .padding import pad_with_own_rows  # Not above: it imports Accelerate.
+
+    pad_with_own_rows(loader)
     inner = loader.base_dataloader
     splits = getattr(inner.batch_sampler, "split_batches", False)
     ranks = 1 if is_dispatcher(loader) or splits else world_size()

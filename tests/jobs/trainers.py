@@ -44,12 +44,18 @@ class Stream(IterableDataset):
 
 
 def dataset(size, data):
+    if data.startswith("datasets"):
+        from streamed import tokens
+
+        return tokens(size, is_split="split" in data)
     return Stream(size) if data == "stream" else Tokens(size, is_random=data != "workers")
 
 
 def loader_of(size, data):
     options = {
         "stream": {},
+        "datasets": {},
+        "datasets, split": {"num_workers": 2},
         "workers": {"shuffle": True, "num_workers": 2, "persistent_workers": True},
         "unordered": {"num_workers": 2, "in_order": False},
         "generator": {"shuffle": True, "generator": torch.Generator().manual_seed(3)},
@@ -219,7 +225,10 @@ def with_own_loop(strike, library, size=20, data="plain", saves="steps"):
 def train(folder: str, library: str, options: str = "{}") -> str:
     """A file `STEP-RANK-worker` or `-node` scripts one kill, and `hold-STEP` keeps the job from going further."""
     here, rank, settings = Path(folder), os.environ["RANK"], json.loads(options)
-    pause, prepare = settings.pop("pause", 0), partial(resumable, hold_batch=settings.pop("hold_batch", True))
+    pause, prepare = (
+        settings.pop("pause", 0),
+        partial(resumable, **{name: settings.pop(name) for name in settings.keys() & {"hold_batch", "every"}}),
+    )
 
     def strike(step, samples):
         while (here / f"hold-{step}").exists():
