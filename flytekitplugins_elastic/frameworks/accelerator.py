@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import global_batch, prepared_loaders, sampler
+from . import deepspeed_state, global_batch, prepared_loaders, sampler
 from .own_loop import Loader, LoopState
 from .patches import refuse, wrap
 from .position import Saved
@@ -28,9 +28,12 @@ class AcceleratorState(LoopState):
     def _take_up(self) -> None:
         accelerator = self._accelerator
         for model in accelerator._models[len(self._models) :]:
-            self._add_model(model)
+            self._add_model(model, deepspeed_state.savable_model(model) if deepspeed_state.is_engine(model) else None)
+        engines = filter(deepspeed_state.is_engine, accelerator._models)
+        engine_of = {id(engine.optimizer): engine for engine in engines}
         for optimizer in accelerator._optimizers[len(self._optimizers) :]:
-            self._add_optimizer(optimizer.optimizer)
+            engine = engine_of.get(id(optimizer.optimizer))
+            self._add_optimizer(optimizer.optimizer if engine is None else deepspeed_state.ZeroOptimizer(engine))
         self._loaders += map(_PreparedLoader, accelerator._dataloaders[len(self._loaders) :])
         self._refuse_a_schedule_that_follows_the_ranks()
 

@@ -17,6 +17,7 @@ from ..engine.agent.environment import MAX_NODES, MIN_NODES
 from ..engine.worker.failures import SetupError
 from ..system.log import logger
 from . import ranks
+from .patches import class_names
 from .position import Position, Saved
 from .share import Share
 
@@ -72,8 +73,12 @@ def load(share: Share, numbers: list[int | None], own: Iterator[Any]) -> list[Mi
 
 
 def no_sync(model: Any) -> contextlib.AbstractContextManager[Any]:
-    """For a pass that another follows. FSDP2 reduces after each, since unsharded gradients may not fit in memory."""
+    """For a pass that another follows. FSDP2 reduces after each, since unsharded gradients may not fit in memory.
+
+    DeepSpeed decides for itself, by Accelerate's `sync_gradients`.
+    """
     can_wait = hasattr(model, "no_sync") and not getattr(model, "static_graph", False)
+    can_wait &= "DeepSpeedEngine" not in class_names(model)
     return model.no_sync() if can_wait else contextlib.nullcontext()
 
 

@@ -31,12 +31,15 @@ class LoopState(ABC):
 
     def __init__(self) -> None:
         self._models: list[nn.Module] = []
+        self._saved_models: list[Any] = []
+        """What stands for each of them in the state."""
         self._optimizers: list[Any] = []
         self._loaders: list[Loader] = []
 
-    def _add_model(self, model: nn.Module) -> None:
+    def _add_model(self, model: nn.Module, saved: Any = None) -> None:
         ddp.prepare(model)
         self._models.append(model)
+        self._saved_models.append(model if saved is None else saved)
 
     def _add_optimizer(self, optimizer: Any) -> None:
         refuse_optimizers([optimizer])
@@ -53,13 +56,13 @@ class LoopState(ABC):
             "loaders": [loader.state(now) | {"samples": loader.samples} for loader in self._loaders],
             "statistics": [ddp.statistics(model) for model in self._models],
         }
-        shared = {"models": self._models, "optimizers": self._optimizers, **self._others()}
+        shared = {"models": self._saved_models, "optimizers": self._optimizers, **self._others()}
         return shared | {"ranks": ranks.gather(ranks.pack(own))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """`load(into=)` has restored the objects by now. Without it, their places hold state dicts."""
         own, is_own = ranks.unpack(state["ranks"])
-        objects = {"models": self._models, "optimizers": self._optimizers, **self._others()}
+        objects = {"models": self._saved_models, "optimizers": self._optimizers, **self._others()}
         _check_count("loaders", self._loaders, own["loaders"])
         for kind, mine in objects.items():
             if isinstance(mine, list):

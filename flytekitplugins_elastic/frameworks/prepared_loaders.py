@@ -12,8 +12,8 @@ from .ranks import world_size
 
 def refuse_setup(accelerator: Any) -> None:
     kind = accelerator.distributed_type.value
-    if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
-        refuse({"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}.get(kind, kind))
+    if kind in ("MEGATRON_LM", "XLA"):
+        refuse({"MEGATRON_LM": "Megatron-LM"}.get(kind, kind))
     if kind == "FSDP" and not accelerator.is_fsdp2:
         refuse("FSDP1", "set fsdp_version to 2")
 

@@ -21,8 +21,6 @@ from .share import Share
 
 
 def share_of(trainer: Any) -> Share:
-    if trainer.is_deepspeed_enabled:
-        cannot_hold("DeepSpeed")
     if hasattr(trainer.args, "steps_per_generation"):
         cannot_hold(f"{type(trainer).__name__}, which plans its generations by the number of ranks")
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)

@@ -90,7 +90,7 @@ class BestModel:
 
     def keep(self) -> None:
         trainer = self._trainer
-        if ranks.rank() or not (best := trainer.state.best_model_checkpoint):
+        if ranks.rank() or trainer.is_deepspeed_enabled or not (best := trainer.state.best_model_checkpoint):
             return
         if not any(hasattr(parameter, "to_local") for parameter in trainer.model.parameters()):
             paths = [

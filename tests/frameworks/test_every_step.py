@@ -277,19 +277,13 @@ def test_outside_a_task_a_trainer_runs_as_it_is(base):
     assert checkpoint.steps() == []
 
 
-def test_what_cannot_be_resumed_is_refused_before_training(base):
+def test_what_cannot_be_resumed_is_refused_before_training():
     from lightning.pytorch import callbacks
     from lightning.pytorch.strategies import DDPStrategy
 
     def fail(step, samples):
         raise AssertionError("it trained")
 
-    def with_deepspeed(trainer):
-        trainer.args.deepspeed = "config.json"
-        return transformers_trainer.make_resumable(trainer)
-
-    with pytest.raises(SetupError, match="resumable does not support DeepSpeed"):
-        trainers.with_transformers(with_deepspeed, fail, base)
     for strategy, name in (
         (type("DeepSpeedStrategy", (DDPStrategy,), {})(), "DeepSpeed"),
         ("ddp_spawn", "own processes"),

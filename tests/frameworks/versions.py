@@ -1,4 +1,4 @@
-"""Older releases of the libraries, each in a folder to put first on the path. As a script it gets the oldest."""
+"""Libraries for some tests, each in a folder to put first on the path. As a script it gets those of `make test`."""
 
 import subprocess
 import sys
@@ -19,6 +19,10 @@ BETWEEN = {
     "lightning-2.5.6": ["lightning==2.5.6"],
     "pytorch_lightning-2.6": ["pytorch-lightning==2.6.0"],
 }
+APART = {
+    # Where it is installed, Accelerate imports it for every model that it unwraps, which takes seconds.
+    "deepspeed": ["deepspeed==0.20.4", "einops", "hjson", "py-cpuinfo"],
+}
 
 
 def install(name):
@@ -26,10 +30,10 @@ def install(name):
     folder = Path(sys.prefix, "versions", name, "site-packages")
     if not folder.exists():
         pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", folder]
-        subprocess.run([*pip, *(OLDEST | BETWEEN)[name]], check=True)
+        subprocess.run([*pip, *(OLDEST | BETWEEN | APART)[name]], check=True)
     return folder
 
 
 if __name__ == "__main__":
-    for each in OLDEST:
+    for each in OLDEST | APART:
         install(each)

@@ -13,6 +13,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorPr
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
+from ..format.spans import Span
+
 _extents: dict[tuple[Any, ...], tuple[list[int], list[int]]] = {}
 """torch takes longer to work one out than to copy the piece."""
 
@@ -46,6 +48,8 @@ def own_piece(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def _extent(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
     """The offsets and shape of this rank's piece."""
+    if isinstance(tensor, Span):
+        return [tensor.start], list(tensor.local.shape)
     if not isinstance(tensor, DTensor):
         return [0] * tensor.dim(), list(tensor.shape)
     mesh = tensor.device_mesh

@@ -16,6 +16,7 @@ import torch
 from . import classes, leaves
 from .classes import UnsupportedError
 from .modules import state_dict_of
+from .spans import Span
 
 MAX_DEPTH = 100
 SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "size": torch.Size, "deque": deque}
@@ -109,8 +110,8 @@ class Flat:
 
     def _object(self, value: Any) -> Any:
         kind = type(value)
-        if issubclass(kind, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
-            if any(placement.is_partial() for placement in value.placements):
+        if kind is Span or issubclass(kind, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+            if kind is not Span and any(placement.is_partial() for placement in value.placements):
                 raise UnsupportedError("a DTensor that is yet to be reduced")
             self.dtensors.append(value)
             value = Sharded(len(self.dtensors) - 1, value.shape, value.dtype)
