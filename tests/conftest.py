@@ -17,6 +17,9 @@ gc.set_threshold(200_000)  # As in tests/startup.
 
 def pytest_collection_modifyitems(items):
     """The slowest come first, so that none of them is left to run alone at the end."""
+    for item in items:
+        if item.path.parent.name == "frameworks":
+            item.add_marker("trainers")
     items.sort(key=lambda item: item.path.name not in ("test_cuda.py", "test_docs.py", "test_examples.py"))
 
 
@@ -41,10 +44,12 @@ def quick_programs():
 
 
 @pytest.fixture(autouse=True)
-def cold_programs(request):
+def kind_of_programs(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.node.get_closest_marker("cold"):
             patch.setenv(forks.COLD, "1")
+        if request.node.get_closest_marker("trainers"):
+            patch.setenv(forks.TRAINERS, "1")
         yield
 
 

@@ -205,6 +205,7 @@ def test_lightning_gives_each_worker_its_own_gpu(monkeypatch, gpus, workers):
     assert trainer.strategy.determine_ddp_device_ids() == [workers - 1]
 
 
+@pytest.mark.trainers
 @pytest.mark.timeout(900)
 def test_make_gpu_test_on_three_cpu_ranks():
     command = sys.executable, "-m", "acceptance.gpu", "--gib", "0.25"

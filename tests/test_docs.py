@@ -42,7 +42,11 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("name", [name for name in BLOCKS if name != "README-0"])
+def block(name):
+    return pytest.param(name, marks=[pytest.mark.trainers] * bool(re.search("transformers|lightning", BLOCKS[name])))
+
+
+@pytest.mark.parametrize("name", [block(name) for name in BLOCKS if name != "README-0"])
 def test_code_in_the_docs(name, tmp_path):
     """A block that is written for a cluster calls nothing, so it gets CPUs, a folder and a caller."""
     shutil.copytree(ROOT / "examples/scripts", tmp_path / "scripts")
@@ -112,6 +116,7 @@ transformers.Trainer.training_step = step
 
 
 def test_the_readmes_fine_tune_goes_on_while_a_node_comes_and_goes(tmp_path):
+    """Without the mark `trainers`, so that the plugin has all of Transformers to import ahead."""
     from safetensors.torch import load_file
 
     # A folder of that name comes before the hub's model. Dropout's draws would depend on the number of nodes.
@@ -132,6 +137,7 @@ def test_the_readmes_fine_tune_goes_on_while_a_node_comes_and_goes(tmp_path):
     assert error.norm() < learnt.norm() / 2  # Not closer, since the global batch follows the nodes.
 
 
+@pytest.mark.trainers
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("model", ["small", pytest.param("real", marks=pytest.mark.long)])
 def test_the_readme_outlives_a_kill_on_three_ranks_set_up_as_on_gpus(tmp_path, model):

@@ -13,14 +13,14 @@ from testbed import Pod
 DESCRIBE = """
     import json, os, psutil, resource, socket, sys
     was_forked = "torch" in sys.modules
-    plugin = [name for name in sys.modules if name.startswith(("flytekit.", "flytekitplugins_elastic"))]
+    front_end = [name for name in sys.modules if name.startswith(("flytekit.", "flytekitplugins_elastic.flyte"))]
     seen = {
         "arguments": [sys.argv, sys.orig_argv, __file__, __name__, sys.path],
         "variables": {name: value for name, value in os.environ.items() if "TEST_" not in name},
         "mark": psutil.Process().environ()["TEST_MARK"] == os.environ["TEST_MARK"],
         "process": [os.getppid(), os.getcwd(), os.umask(0), resource.getrlimit(resource.RLIMIT_NOFILE)],
         "machine": [socket.gethostname(), sorted(name for _, name in socket.if_nameindex()), os.listdir("/dev/shm")],
-        "loaded": plugin,
+        "loaded": front_end,
     }
     print(json.dumps([was_forked, seen]))
     sys.exit(3)

@@ -287,10 +287,12 @@ def test_a_variable_picks_the_number_of_local_nodes(count, monkeypatch):
 
 
 def test_a_local_run_listens_on_loopback_only():
+    of_other_tests = [tuple(c.laddr) for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+
     @task(task_config=Elastic(nnodes=2))
     def listeners() -> list[str]:
         agent = psutil.Process(int(os.environ["FLYTE_ELASTIC_AGENT_PID"]))
-        own = [c.laddr.ip for c in agent.net_connections() if c.status == "LISTEN"]
+        own = [c.laddr.ip for c in agent.net_connections() if c.status == "LISTEN" and c.laddr not in of_other_tests]
         return [address for addresses in gather(own) for address in addresses]
 
     assert set(listeners()) == {"127.0.0.1"}
