@@ -35,6 +35,16 @@ class EpochSums:
         self._results.reset(metrics=False)  # The hooks that started the epoch have logged again.
         self._sums, self._options = dict(own["epoch_sums"]), dict(own.get("logged_with", {}))
 
+    def restore_evenly(self, saved: list[dict[str, Any]]) -> None:
+        """At another world size, each rank gets an equal part of what all ranks had added up."""
+        sums, options = {}, saved[0].get("logged_with", {})
+        for key in options.keys() & saved[0]["epoch_sums"].keys():
+            values, counts = zip(*(own["epoch_sums"][key] for own in saved if key in own["epoch_sums"]), strict=True)
+            extreme = {"max": max, "min": min}.get(options[key]["reduce_fx"])
+            value = extreme(values) if extreme else sum(values) / self._trainer.world_size
+            sums[key] = value, None if counts[0] is None else sum(counts) / self._trainer.world_size
+        self.restore({"epoch_sums": sums, "logged_with": {key: each for key, each in options.items() if key in sums}})
+
     def add_the_saved(self) -> None:
         for key, metric in self._logged().items() if self._sums else ():
             if saved := self._sums.pop(key, None):

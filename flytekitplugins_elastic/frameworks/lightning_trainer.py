@@ -19,7 +19,7 @@ import torch
 
 from ..progress import heartbeat, log_metrics, scalars_in
 from ..system.pause import began_as_standby
-from . import ddp, generators, global_batch, lightning_metrics, trainable
+from . import ddp, generators, global_batch, lightning_metrics, shared_generators, trainable
 from .lightning_batch import HeldBatch, StepPosition
 from .lightning_checkpoint import LightningCheckpoint
 from .lightning_files import BestCheckpoints, Loggers
@@ -279,6 +279,9 @@ class _Run:
             self._sums.restore(own)
             if own.get("syncs_buffers") is False:  # Under manual optimisation, DDP does so in its first step alone.
                 trainer.strategy.model.require_forward_param_sync = False
+        else:
+            shared_generators.restore(own["generators"])
+            self._sums.restore_evenly(saver.own_of_every_rank())
         self._until_restored.close()
 
     def _restore_gradients(self) -> None:

@@ -66,8 +66,8 @@ class ElasticSampler(Sampler[Any]):
         self._micro_batch = micro_batch or -(-self._global_batch // full_size(self._world_size))
         self.epoch = 0
         self._done = 0
-        self._batch, self._is_resumed = 0, False
-        """The samples of the last whole step."""
+        self._batch, self._may_differ = 0, False
+        """The samples of the last whole step, and whether that was taken with other settings."""
         self._steps_from: int | None = None
         """Where `steps` began, while it runs."""
         if global_batch:
@@ -129,19 +129,21 @@ class ElasticSampler(Sampler[Any]):
     def _count(self, samples: int) -> None:
         self._done = min(self._size, self._done + samples)
         if self._done < self._size:  # An epoch's last step may be short.
-            if self._is_resumed:
+            if self._may_differ:
                 tell_change(self._batch or samples, samples)
-            self._batch, self._is_resumed = samples, False
+            self._batch, self._may_differ = samples, False
 
     def state_dict(self) -> dict[str, int]:
         """The same on every rank."""
-        return {"epoch": self.epoch, "done": self._done, "size": self._size, "seed": self._seed, "batch": self._batch}
+        position = {"epoch": self.epoch, "done": self._done, "size": self._size, "seed": self._seed}
+        return position | {"batch": self._batch, "ranks": self._world_size}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         if state["size"] != self._size:
             raise ValueError(f"The sampler was saved with {state['size']} samples, and the dataset has {self._size}.")
         self.epoch, self._done, self._seed = state["epoch"], state["done"], state["seed"]
-        self._batch, self._is_resumed = state.get("batch", 0), True
+        self._batch = state.get("batch", 0)
+        self._may_differ = bool(self._global_batch) or state.get("ranks") != self._world_size
 
     def __len__(self) -> int:
         """What is left of the epoch for this rank: its samples, or with `global_batch` its micro-batches."""

@@ -22,7 +22,7 @@ from transformers.trainer_callback import ExportableState
 
 from ..checkpoint.format.classes import is_stateful
 from ..progress import heartbeat, log_metrics, scalars_in
-from . import adapters, ddp, generators, prepared_loaders, trainable, wrap_ahead
+from . import adapters, ddp, generators, prepared_loaders, shared_generators, trainable, wrap_ahead
 from .options import DEFAULTS, RunOptions
 from .patches import Method, refuse, refuse_optimizers, replaced, wrap, wrapped
 from .position import Position
@@ -304,6 +304,8 @@ class _Run(TrainerCallback):
         if saver.is_own:
             generators.restore(saver.own["generators"])
             self._generators = saver.own["generators"] if self._is_in_the_epoch else None
+        else:
+            shared_generators.restore(saver.own["generators"])
 
     def _restore_state(self, text: str) -> None:
         saved = {name: value for name, value in json.loads(text).items() if name not in _FROM_THIS_START}

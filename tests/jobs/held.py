@@ -67,6 +67,7 @@ def with_transformers(prepare, at_step, variant="", **arguments):
     model, folder = transformers.GPT2LMHeadModel(config), tempfile.mkdtemp(dir=".")
     if variant == "FSDP2":
         torch.save(model.state_dict(), f"{folder}/pytorch_model.bin")
+        model.generation_config.save_pretrained(folder)
         plan = {"fsdp_size": int(os.environ["WORLD_SIZE"]), "fsdp_plan": {"transformer.h.*": "free_full_weight"}}
         model = type(model).from_pretrained(folder, config=config, distributed_config=plan).train()
     defaults = {
@@ -184,7 +185,7 @@ def with_own_loop(_, at_step, variant="", **options):
     return {"weights": weights_of(model), "steps": state["step"], "logs": []}
 
 
-@task(task_config=Elastic())
+@task(task_config=Elastic(), enable_deck=True)
 def train(folder: str, library: str, options: str, nodes: int, stop_at: int) -> str:
     """It fails in the step `stop_at`, so that another job can go on with it."""
     if int(os.environ["GROUP_WORLD_SIZE"]) < nodes:
