@@ -80,7 +80,8 @@ def stand_by(orders: int, tell: Callable[[StandbyNews], None], on_promotion: Cal
                     tell(StandbyNews("checked", gpu_bytes=_gpu_bytes()))
                 else:
                     return promote(variables)
-        os._exit(0)  # It has been discarded.
+        guard.remove_temporary_files()  # It has been discarded.
+        os._exit(0)
 
     def serve() -> None:
         try:
