@@ -22,7 +22,7 @@ from transformers.trainer_callback import ExportableState
 
 from ..checkpoint.format.classes import is_stateful
 from ..progress import heartbeat, log_metrics, scalars_in
-from . import adapters, ddp, generators, prepared_loaders, shared_generators, trainable, wrap_ahead
+from . import adapters, ddp, deepspeed_state, generators, prepared_loaders, shared_generators, trainable, wrap_ahead
 from .options import DEFAULTS, RunOptions
 from .patches import Method, refuse, refuse_optimizers, replaced, wrap, wrapped
 from .position import Position
@@ -43,7 +43,7 @@ _COUNTERS = (
 
 def make_resumable(trainer: Any, options: RunOptions = DEFAULTS) -> Any:
     if trainer.args.deepspeed:
-        refuse("DeepSpeed")
+        deepspeed_state.refuse_a_fixed_batch(trainer.args.deepspeed)
     prepared_loaders.refuse_setup(trainer.accelerator)
     if trainer.args.auto_find_batch_size:
         refuse("auto_find_batch_size", "set per_device_train_batch_size")
@@ -113,7 +113,10 @@ class _Run(TrainerCallback):
         trainer, saver = self._trainer, self._saver
         self._until_training.close()
         refuse_optimizers([self._optimizer])
-        self._model, self._left_out_by_ddp = adapters.savable(trainer.model), ddp.prepare(trainer.model_wrapped)
+        engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
+        self._model = adapters.savable(trainer.model) if engine is None else deepspeed_state.savable_model(engine)
+        self._zero = None if engine is None else deepspeed_state.ZeroOptimizer(engine)
+        self._left_out_by_ddp = ddp.prepare(trainer.model_wrapped)
         self._trackers = Trackers(trainer, saver, self._stack)
         trainer.callback_handler.train_dataloader = self._epochs.unchanged_loader
         if self.resumed:
@@ -229,7 +232,8 @@ class _Run(TrainerCallback):
 
     def _objects(self) -> dict[str, Any]:
         scheduler, scaler = self._trainer.lr_scheduler, self._trainer.accelerator.scaler
-        return {"model": self._model, "optimizer": self._optimizer, "scheduler": scheduler, "scaler": scaler}
+        optimizer = self._zero or self._optimizer
+        return {"model": self._model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
 
     def _stateful_callbacks(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
