@@ -41,6 +41,7 @@ def describe(source: str) -> list[dict[str, Any]]:
             manifest = await read_manifest(blob, stored.folder)
             rows.append(
                 {
+                    "run": stored.step.run or None,
                     "step": manifest.step,
                     "world_size": manifest.world_size,
                     "bytes": sum(part.size for part in manifest.parts.values()),

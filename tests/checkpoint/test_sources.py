@@ -104,6 +104,7 @@ def test_list_and_export(job, tmp_path):
         "world_size": 2,
         "bytes": 0,
         "nans": 1,
+        "run": None,
         "persisted": ["best"],
         "uri": uri,
     }

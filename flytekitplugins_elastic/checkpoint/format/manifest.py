@@ -56,6 +56,7 @@ class Manifest(Versioned):
     parts: dict[str, StoredPart]
     diverged: list[str] = []
     finite: list[str] = []
+    run: str = ""
 
     @property
     def health(self) -> Health:
@@ -127,7 +128,8 @@ def step_of(manifest: Manifest | FirstManifest, version: Version) -> Step:
         version = Version(0, 0, version.step, version.round * _REWIND + version.repeat)
     kinds: tuple[Kind, ...] = ("state", "rank", "shard", "values")
     stored = {name.partition("-")[0] for name in manifest.parts}
-    return Step(version, manifest.world_size, tuple(kind for kind in kinds if kind in stored))
+    run = manifest.run if isinstance(manifest, Manifest) else ""
+    return Step(version, manifest.world_size, tuple(kind for kind in kinds if kind in stored), run)
 
 
 def frozen_part(name: str) -> str:

@@ -40,7 +40,7 @@ class Version(Struct, frozen=True, order=True, array_like=True):
     round: int
     """It grows across attempts and executions too."""
     rewinds: int
-    """How often the round's workers have gone back with `load(step=)` or `load(source=)`."""
+    """How often the round's workers have gone back with `load(step=)` or `load(source=)`, or on to another run."""
     step: int
     repeat: int = 0
     """Counts the saves of one step, whose parts must not be mixed."""
@@ -52,6 +52,8 @@ class Step(Struct, frozen=True, array_like=True):
     version: Version
     world_size: int
     kinds: tuple[Kind, ...]
+    run: str = ""
+    """The resumable run that saved it. The program's own calls of `save` have no name."""
 
     def parts(self) -> list[Key]:
         return [Key(self, "state"), *self.ranked_parts(range(self.world_size))]
@@ -91,6 +93,19 @@ class Resume(Struct, frozen=True):
     has_per_rank: bool = True
     folder: str | None = None
     """Where its parts are read from, if that is not the job's memory."""
+
+
+_LAST_STEP, _PROGRAM = "last step of ", "checkpoint.save"
+
+
+def name_of_last_step(run: str) -> str:
+    """For `Persist`, as the run makes way for another."""
+    return _LAST_STEP + (f"run {run}" if run else _PROGRAM)
+
+
+def run_in(name: str) -> str | None:
+    """None if the name is one of the program's own."""
+    return next((run for run in ("", name.removeprefix(f"{_LAST_STEP}run ")) if name_of_last_step(run) == name), None)
 
 
 class StoredFile(Struct, frozen=True):
@@ -180,6 +195,12 @@ class FindStep(Request, frozen=True):
     turn: int
 
 
+class FindLastSteps(Request, frozen=True):
+    """Gives a `Resume` for each run that has made way for another, or None if the job has no blob store."""
+
+    turn: int
+
+
 class ListSteps(Request, frozen=True):
     saved: Step | None
     source: str | None
@@ -243,5 +264,5 @@ class NoteDrafts(Request, frozen=True):
 
 
 FileRequest = PutFile | DeleteFile | OpenFile | ListFiles
-LoadRequest = FindResume | FindStep | ListSteps | Borrow | Outline | Preview
+LoadRequest = FindResume | FindStep | FindLastSteps | ListSteps | Borrow | Outline | Preview
 WorkerRequest = Greet | Reserve | Commit | Compare | Persist | Release | NoteDrafts | LoadRequest | FileRequest

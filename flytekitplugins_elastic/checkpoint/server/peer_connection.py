@@ -76,6 +76,8 @@ class PeerConnection(contextlib.AsyncExitStack):
                     return (layout.read_outline if isinstance(request, m.Outline) else layout.read_header)(buffer.fd)
             case m.FindStep():
                 return await (await self._round.open()).find(request)
+            case m.FindLastSteps(turn):
+                return await (await self._round.open()).last_steps(turn)
             case m.Compare():
                 return await self._round.comparer.compare(request)
             case p.CompareDigests(digests):

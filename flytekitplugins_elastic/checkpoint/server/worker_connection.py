@@ -117,6 +117,8 @@ class WorkerConnection(contextlib.AsyncExitStack):
                 await link.answer(restore.in_memory(saved))
             case m.FindStep():
                 await link.answer(await link.keep_waiting(state.peers.ask(0, request, m.Resume)))
+            case m.FindLastSteps():
+                await link.answer(await link.keep_waiting(state.peers.ask(0, request, Any)))
             case m.ListSteps(saved, source):
                 await link.answer(await link.keep_waiting(restore.steps(saved, source)))
             case m.Borrow(key, folder):

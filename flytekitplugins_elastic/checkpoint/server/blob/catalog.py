@@ -143,6 +143,11 @@ class Catalog:
     async def has(self, version: Version) -> bool:
         return MANIFEST in await self.blob.names(self.folder_of(version))
 
+    async def find(self, version: Version) -> str | None:
+        """The folder of a stored step, which may be an earlier attempt's."""
+        folders = [folder for folder, each in step_folders(await self.attempts()) if each == version]
+        return next(iter([folder for folder in folders if MANIFEST in await self.blob.names(folder)]), None)
+
     async def publish(self, version: Version, manifest: Manifest) -> None:
         folder = self.folder_of(version)
         names = set(await self.blob.names(folder))

@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 from ...format.messages import (
     Compare,
     FileInfo,
+    FindLastSteps,
     FindStep,
     Frozen,
     Key,
@@ -272,4 +273,6 @@ PartRequest = Fetch | Outline | Preview | AwaitOwnParts | CopyParts | Keep | Hol
 UploadRequest = ExpectUpload | Upload | Inspect | FlushSteps | Persist
 PeerFileRequest = ListFiles | FetchFile | PullFiles | NoteKeepers | HoldFiles | UploadFile | ForgetFiles
 ComparisonRequest = Compare | CompareDigests | RequireValues
-PeerRequest = OpeningRequest | PartRequest | UploadRequest | PeerFileRequest | ComparisonRequest | FindStep
+PeerRequest = (
+    OpeningRequest | PartRequest | UploadRequest | PeerFileRequest | ComparisonRequest | FindStep | FindLastSteps
+)

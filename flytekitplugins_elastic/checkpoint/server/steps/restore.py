@@ -19,6 +19,7 @@ from ..memory.buffer import Buffer
 from ..memory.placement import Census
 from ..node import NodeCheckpoints, RoundState
 from ..peers.messages import Fetch, Opening, keys_in
+from .last_steps import last_steps
 
 VISIT = 30.0
 """How long a part that is not this node's stays for its other workers, unless they save sooner."""
@@ -78,16 +79,17 @@ class Restore:
     async def steps(self, saved: Step | None, source: str | None) -> list[int]:
         steps = [stored.step for stored in await self._stored_steps(source)]
         in_memory = [resume.step] if source is None and (resume := self.in_memory(saved)) else []
-        return sorted({step.version.step for step in steps + in_memory})
+        return sorted({step.version.step for step in steps + in_memory if source or not step.run})
 
     async def find(self, request: FindStep) -> Resume:
         """On the first node, since an upload may come between the questions of two ranks."""
         source, number = request.source, request.step
-        if source is None and (resume := self.in_memory(request.saved)) and resume.step.version.step == number:
+        resume = None if source else self.in_memory(request.saved)
+        if resume and resume.step.version.step == number and not resume.step.run:
             return resume
         steps = await self._round.once(("steps", source, number, request.turn), partial(self._stored_steps, source))
         for stored in steps:
-            if number in (None, stored.step.version.step):
+            if number in (None, stored.step.version.step) and (source or not stored.step.run):
                 if source:
                     logger.info("loading step %d from %s", stored.step.version.step, stored.folder)
                 return Resume(stored.step, stored.step.world_size == self._peers.placement.world_size, stored.folder)
@@ -95,6 +97,13 @@ class Restore:
             raise CheckpointError(f"{source} holds no checkpoint.")
         there = await self.steps(request.saved, source)
         raise CheckpointError(f"{source or 'This job'} has no step {number}. Its steps are {there[-20:]}.")
+
+    async def last_steps(self, turn: int) -> dict[str, Resume] | None:
+        """On the first node, since a rank that is ahead may persist the next."""
+        if (catalog := self._node.catalog) is None:
+            return None
+        find = partial(last_steps, catalog, self._peers.placement.world_size)
+        return await self._round.once(("last steps", turn), partial(patiently, find))
 
     def in_memory(self, saved: Step | None) -> Resume | None:
         return Resume(saved) if saved else self._opening.resume
@@ -122,11 +131,14 @@ class Restore:
     async def _visit(self, key: Key, folder: str | None) -> Buffer:
         """Such a part stays out of the pool, since resharding reads more of them than a node has room for."""
         bring = partial(self._download, key, folder) if folder else partial(self._fetch, key, is_own=False)
+        if any(folder != other for _, other in self._visitors):  # As when a restart reads one run after another.
+            self.end_visits()
         try:
             return await self._round.once((key, folder), bring)
         finally:
             self._visitors.add((key, folder))
-            stay = VISIT if len(self._peers.own_ranks) > 1 else 0
+            # A resumable run reads its state a few keys at a time.
+            stay = VISIT if len(self._peers.own_ranks) > 1 or (key.step.run and key.kind == "state") else 0
             asyncio.get_running_loop().call_later(stay, self._round.forget, (key, folder))
 
     async def _download(self, key: Key, folder: str) -> Buffer:

@@ -72,7 +72,9 @@ class StepUpload:
         parts = {key.name: self._describe(key) for key in self._owners} | self._frozen
         health = await judge(node, (inspection.scan for inspection in self._inspections.values()))
         step, number = self._step, FORMAT_WITH_FROZEN if self._frozen else FORMAT
-        return Manifest(number, step.version.step, step.world_size, health.nans, parts, health.diverged, health.finite)
+        return Manifest(
+            number, step.version.step, step.world_size, health.nans, parts, health.diverged, health.finite, step.run
+        )
 
     async def _store_frozen(self, node: NodeCheckpoints, member: int) -> None:
         """Each step's folder has all that it needs, so that it can be pruned or moved by itself."""
