@@ -79,7 +79,7 @@ def test_shards_outlive_the_eviction_of_all_pods_and_a_final_failure(tmp_path, n
         with attempt(1, Elastic(2)) as job:
             wait_for(lambda: len(list(tmp_path.glob("held-4-*"))) == 2, job.logs)
             job.pods[0].terminate()
-            job.pods[1].wait_for_line("is gone")  # The store goes with that pod, perhaps before its reason is read.
+            job.pods[1].wait_for_line("got SIGTERM and is gone")
             job.pods[1].terminate()
             assert ([pod.wait() for pod in job.all_pods], job.stored_files) == ([143, 143], [])
         (tmp_path / "hold-4").unlink()

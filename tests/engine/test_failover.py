@@ -4,21 +4,51 @@ import contextlib
 import json
 import re
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
+from members import Member
 from programs import Program, write
 from servers import Minio, unused_port, wait_for
+from torch.distributed import TCPStore
 
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
+from flytekitplugins_elastic.config import NodeRange, Timeouts
+from flytekitplugins_elastic.engine import JoinSpec
 from flytekitplugins_elastic.engine.protocol.election import Entry, Read
-from flytekitplugins_elastic.engine.protocol.messages import Node
+from flytekitplugins_elastic.engine.protocol.messages import Node, Outage, Stop
 from flytekitplugins_elastic.engine.rendezvous.ledger import Ledger
+from flytekitplugins_elastic.system.threads import LoopThread
 
 
 def others(pods, *gone):
     return [number for number in pods if number not in gone]
+
+
+def test_a_busy_node_hears_that_the_stores_host_was_evicted(tmp_path, monkeypatch):
+    def slowly(store, queue, pop=TCPStore.queue_pop):
+        """The busy node is late to fetch each view, and late to pass it on."""
+        time.sleep(pause := 0.2 * (queue.startswith("views/") and queue != host.membership._link._mailbox))
+        data = pop(store, queue)
+        time.sleep(pause)
+        return data
+
+    def join(name):
+        return Member(JoinSpec(tmp_path.name, NodeRange(2, 2), name, hosts_store=name == "host", **job), loop)
+
+    job = {"endpoint": f"127.0.0.1:{unused_port()}", "timeouts": Timeouts(heartbeat=60)}
+    with contextlib.closing(LoopThread("members")) as loop:
+        host = join("host")
+        monkeypatch.setattr(TCPStore, "queue_pop", slowly)
+        (busy := join("busy")).wait_for_a_round()
+        busy.news.clear()
+        loop.submit(host.membership.announce_eviction()).result()
+        loop.submit(host.membership.leave()).result()
+        busy.wait_for(Outage)
+        loop.submit(busy.membership.leave()).result()
+    assert [view.stop for view in busy.views[-1:]] == [Stop("evicted", ("host",))]
 
 
 @pytest.mark.long

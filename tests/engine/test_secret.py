@@ -15,7 +15,8 @@ import fsspec
 import msgspec
 import programs
 import pytest
-from servers import Etcd, unused_port, wait_for
+from members import TOKEN, Member
+from servers import Etcd, unused_port
 from torch.distributed import TCPStore
 
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
@@ -25,9 +26,7 @@ from flytekitplugins_elastic.engine.cipher import Cipher, ForeignMessageError
 from flytekitplugins_elastic.engine.planning import JobRequest, plan_job
 from flytekitplugins_elastic.engine.protocol.messages import (
     Failure,
-    JobCounters,
     NodeStatus,
-    Offer,
     Outage,
     Phase,
     Report,
@@ -35,48 +34,18 @@ from flytekitplugins_elastic.engine.protocol.messages import (
     View,
 )
 from flytekitplugins_elastic.engine.rendezvous import c10d_store
-from flytekitplugins_elastic.engine.rendezvous.backends import open_membership
 from flytekitplugins_elastic.engine.secret import SECRET, STORE_KEY, SecretFile, given_secret
 from flytekitplugins_elastic.engine.worker import directories
 from flytekitplugins_elastic.launcher import flags, job
 from flytekitplugins_elastic.system.threads import LoopThread
 
 OURS, THEIRS = "a" * 32, "b" * 32
-TOKEN, TRACE = "the token of a checkpoint server", "a line of the user's traceback"
+TRACE = "a line of the user's traceback"
 QUICK = Timeouts(last_call=300, close=0.5, keep_alive_interval=0.5)
 
 
 def local(folder):
     return BlobLocation(lambda _: fsspec.filesystem("file"), str(folder))
-
-
-class Member:
-    """A node's link to its job, with no agent around it."""
-
-    def __init__(self, spec, loop):
-        async def join():
-            return open_membership(spec, self.news.append)
-
-        self.news, self._loop = [], loop
-        self.membership = loop.submit(join()).result()
-        self.offer = Offer(os.urandom(6).hex(), checkpoints=TOKEN)
-        self.post(Stage.READY)
-
-    def post(self, stage, failure=None):
-        self._loop.call(self.membership.post, NodeStatus(stage, self.offer, failure), JobCounters())
-
-    @property
-    def views(self):
-        return [each for each in self.news if isinstance(each, View)]
-
-    def wait_for(self, kind, condition=lambda _: True):
-        def found():
-            return next((each for each in self.news if isinstance(each, kind) and condition(each)), None)
-
-        return wait_for(found, lambda: f"another {kind.__name__} than {self.news}")
-
-    def wait_for_a_round(self):
-        return self.wait_for(View, lambda view: view.phase is Phase.RUNNING)
 
 
 @pytest.fixture(scope="module")

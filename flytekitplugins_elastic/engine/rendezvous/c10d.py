@@ -64,6 +64,11 @@ class C10dMembership(Membership):
     def operations(self) -> int:
         return self._operations + (self._hosting.operations if self._hosting else 0)
 
+    async def announce_eviction(self) -> None:
+        await super().announce_eviction()
+        if self._hosting:  # The store goes with this node, and so would a view that a busy node has yet to read.
+            await self._hosting.until_views_are_read()
+
     async def leave(self, with_the_others: bool = False) -> None:
         await super().leave()
         await self._await_latecomers()

@@ -13,6 +13,7 @@ import asyncio
 import contextlib
 import queue
 import socket
+import time
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
@@ -81,6 +82,18 @@ class StoreHost:
     def announce(self, node: Node) -> None:
         greeting = Greeting(self._spec.job_id, self._cipher.seal(_HOST_KEY, msgspec.json.encode(node)))
         self._server.set(_HOST_KEY, msgspec.json.encode(greeting))
+
+    async def until_views_are_read(self) -> None:
+        """By the nodes that are in the job. A silent one is waited for no longer than `heartbeat_timeout`."""
+
+        def mailboxes() -> list[str]:
+            return [self._mailboxes[node_id] for node_id in self.leadership.followers] if self.leadership else []
+
+        for mailbox in mailboxes():
+            self._server.queue_push(mailbox, b"?")  # A node takes this, and passes it over, once it has read the rest.
+        deadline = time.monotonic() + self._spec.timeouts.heartbeat
+        while any(map(self._server.queue_len, mailboxes())) and time.monotonic() < deadline:
+            await asyncio.sleep(0.002)
 
     async def close(self, with_the_others: bool = False) -> None:
         if with_the_others and self.leadership:

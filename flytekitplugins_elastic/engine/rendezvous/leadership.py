@@ -56,6 +56,10 @@ class Leadership:
     def holds_on(self) -> bool:
         return leader.holds_on(self._rules, self._state)
 
+    @property
+    def followers(self) -> set[str]:
+        return self._state.reports.keys() - {self._state.leader}
+
     def tell(self, event: LeaderEvent) -> None:
         if not self._events:
             asyncio.get_running_loop().call_soon(self._step)
@@ -92,7 +96,7 @@ class Leadership:
                 case _:
                     self._perform(action)
         self._alarm.set(self._state.wake_at)
-        (self._alone.clear if self._state.reports.keys() - {self._state.leader} else self._alone.set)()
+        (self._alone.clear if self.followers else self._alone.set)()
 
     async def _watch(self, watch: Watch) -> None:
         node = watch.node
