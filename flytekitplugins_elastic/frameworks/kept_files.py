@@ -13,6 +13,9 @@ import numpy as np
 import torch
 import xxhash
 
+from ..checkpoint.client.frozen import WORTH_A_FILE
+from ..checkpoint.format.cow import address_of
+from ..system.memory import memory_at
 from . import ranks
 
 _NOTES = "notes"
@@ -100,17 +103,18 @@ class KeptFiles:
         self.sizes, self._shared, self._changed_from = sizes, set(sizes), {}
 
     def _view(self, name: str) -> np.ndarray:
-        return self.contents[name][: self.sizes[name]].numpy() if name in self.contents else np.empty(0, np.uint8)
+        return _array(address_of(self.contents[name]), self.sizes[name]) if name in self.contents else _array(0, 0)
 
     def _write(self, name: str, start: int, data: np.ndarray) -> None:
-        self._room(name, start, start + len(data)).numpy()[:] = data
+        _array(self._room(name, start, start + len(data)).data_ptr(), len(data))[:] = data
         self.sizes[name] = start + len(data)
         self._changed_from[name] = min(start, self._changed_from.get(name, start))
 
     def _room(self, name: str, start: int, end: int) -> torch.Tensor:
         """With some to spare, since a state whose shapes change needs a new layout, and logs grow at every step."""
         old = self.contents.get(name)
-        if old is None or len(old) < end:
+        # A large file gets a new tensor, since one that has been written over is copied at every save from then on.
+        if old is None or len(old) < end or (not start and end > WORTH_A_FILE):
             size = max(_LEAST_ROOM, end + min(end, _MOST_SPARE_ROOM))
             self.contents[name] = torch.zeros(size, dtype=torch.uint8, device="cpu")
             if old is not None:
@@ -141,6 +145,11 @@ class NewFiles:
 
 def is_local(path: object) -> bool:
     return bool(path) and "://" not in str(path)
+
+
+def _array(address: int, size: int) -> np.ndarray:
+    """After `numpy()`, a tensor could never again be told to be unchanged, and would be copied at every save."""
+    return np.frombuffer(memory_at(address, size) if size else bytearray(), np.uint8)
 
 
 def _mapped(path: Path) -> np.ndarray:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
 import signal
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -20,31 +18,14 @@ from ..system.log import logger
 from . import ranks
 from .kept_files import KeptFiles
 from .options import RunOptions
+from .pace import Pace
 from .patches import refuse
 from .trace import Trace
-
-BUDGET = 0.015
-"""The share of the time that saves may take. It leaves room under 2% for the agent's part, which is not measured."""
 
 _UNCOMPARED = ("trainer", "resumable", "files")
 """Logs and timers differ between ranks, so they are not compared. Rank 0's are saved."""
 
 _has_trained = False
-
-
-@dataclass
-class Pace:
-    """The steps between two saves. Every rank feeds it the same numbers, and so saves the same steps."""
-
-    interval: int = 1
-    costs: list[float] = field(default_factory=list)
-
-    def update(self, save_seconds: float, step_seconds: float) -> None:
-        if save_seconds:
-            # A worker's first saves also map their memory, and one slow save must not stretch the interval for long.
-            self.costs = [*self.costs[-6:], save_seconds]
-            needed = math.ceil(statistics.median_low(self.costs) / (BUDGET * max(step_seconds, 1e-6)))
-            self.interval = min(needed, 4 * self.interval)
 
 
 class Box:
@@ -99,7 +80,7 @@ class Saver:
         )
         self._pace = Pace(**head.get("pace", {}))
         self._last: tuple[int, float] | None = None
-        self._cost, self._saves = 0.0, 0
+        self._cost, self._saves, self._seconds_waited = 0.0, 0, self._session.seconds_waited
 
     def load(self, into: dict[str, Any]) -> None:
         self._session.load_keys(into)
@@ -130,10 +111,14 @@ class Saver:
         cuda.wait_for_kernels()  # The kernels that are still queued belong to the step's time.
         began = time.perf_counter()
         last_step, last_time = self._last or (step, began)
-        snapshot, step_seconds = describe(), (began - last_time) / max(1, step - last_step)
+        before, self._seconds_waited = self._seconds_waited, self._session.seconds_waited
+        stall = self._seconds_waited - before  # Of the optimizer, for the last save's copy.
+        snapshot, step_seconds = describe(), (began - last_time - stall) / max(1, step - last_step)
         packed, news = ranks.pack(snapshot.own), self.files.news()
         waited = time.perf_counter()  # For the slowest rank, as the next collective would anyway.
-        numbers = ranks.largest([len(packed), len(news), self._cost, step_seconds, *self.trace.findings()])
+        numbers = ranks.largest(
+            [len(packed), len(news), self._cost and self._cost + stall, step_seconds, *self.trace.findings()]
+        )
         began += time.perf_counter() - waited
         size, size_of_news, cost, step_seconds, *findings = numbers
         self._pace.update(cost, step_seconds)
@@ -150,7 +135,8 @@ class Saver:
             "trace": self.trace.state(),
         }
         state = snapshot.shared | {"resumable": head, "ranks": ranks.gather(packed, size), "files": self.files.contents}
-        self._session.save(state, step, snapshot.per_rank, uncompared=_UNCOMPARED)
+        trains_on = not (is_last or last_save.is_due)
+        self._session.save(state, step, snapshot.per_rank, _UNCOMPARED, background=trains_on)
         self.step, self._last = step, (step, time.perf_counter())
         self._saves, seconds = self._saves + 1, self._last[1] - began
         # The few saves at which the ranks' states are compared cost several times what the others do.

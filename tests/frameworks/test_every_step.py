@@ -16,15 +16,17 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from flytekitplugins_elastic import ElasticSampler, checkpoint, progress, resumable
 from flytekitplugins_elastic.checkpoint.client import filler
+from flytekitplugins_elastic.checkpoint.client.background import BackgroundCopy
+from flytekitplugins_elastic.checkpoint.client.session import current_session
 from flytekitplugins_elastic.engine.worker.failures import SetupError
-from flytekitplugins_elastic.frameworks import lightning_trainer, saver, transformers_trainer
+from flytekitplugins_elastic.frameworks import lightning_trainer, pace, saver, transformers_trainer
 from flytekitplugins_elastic.frameworks.options import RunOptions
 from flytekitplugins_elastic.frameworks.position import Position
 from flytekitplugins_elastic.progress.counter import RING_SLOTS, ProgressCounter
 from flytekitplugins_elastic.system.memory import memory_file
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-BUDGET = saver.BUDGET
+BUDGET = pace.BUDGET
 
 
 class KilledError(Exception):
@@ -33,7 +35,7 @@ class KilledError(Exception):
 
 @pytest.fixture(autouse=True)
 def one_worker(standalone, monkeypatch):
-    monkeypatch.setattr(saver, "BUDGET", 1e9)
+    monkeypatch.setattr(pace, "BUDGET", 1e9)
     monkeypatch.setattr(saver, "_has_trained", False)
     # A loader's workers that only the collector frees miss their cue to end, and are waited for this long.
     monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.05)
@@ -104,6 +106,50 @@ def test_what_a_trainer_logs_becomes_a_curve(base, monkeypatch):
 def test_transformers(base):
     train = partial(trainers.with_transformers, base=base, size=8, variant="PEFT", num_train_epochs=1.5)
     assert assert_same_after_restarts(train, transformers_trainer.make_resumable)["steps"] == 3
+
+
+@pytest.mark.parametrize("library", ["transformers", "lightning"])
+def test_a_partly_frozen_model_that_is_large_enough_to_be_saved_in_the_background(library, tmp_path, monkeypatch):
+    import transformers
+
+    def freeze_a_block(prepare, trainer):
+        trainer.model.transformer.h[0].requires_grad_(False)
+        return prepare(trainer)
+
+    def train(prepare, strike):
+        if library == "lightning":
+            return trainers.with_lightning(prepare, strike, size=12)
+        return trainers.with_transformers(partial(freeze_a_block, prepare), strike, tmp_path, 12, num_train_epochs=3)
+
+    def network(_, make=trainers.network):
+        (layers := make(768))[2].requires_grad_(False)
+        return layers
+
+    config = transformers.GPT2Config(vocab_size=100, n_positions=8, n_embd=256, n_layer=2, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    monkeypatch.setattr(trainers, "network", network)
+    module, start = transformers_trainer if library == "transformers" else lightning_trainer, BackgroundCopy.start
+    with mock.patch.object(BackgroundCopy, "start", autospec=True, side_effect=start) as started:
+        assert_same_after_restarts(train, module.make_resumable, every=3)
+    assert started.called
+    assert current_session()._writer.frozen["state"].file.size > 3_000_000
+
+
+def test_a_base_weight_that_changes_under_its_adapter_is_saved_from_then_on(base):
+    import transformers
+
+    class Merge(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.get_input_embeddings().weight.data[5, 1] += state.global_step == 2
+
+    def train(prepare, strike):
+        def with_merges(trainer):
+            trainer.add_callback(Merge())
+            return prepare(trainer)
+
+        return trainers.with_transformers(with_merges, strike, base, size=8, variant="PEFT")
+
+    assert_same_after_restarts(train, transformers_trainer.make_resumable)
 
 
 def test_lightning():
@@ -306,14 +352,16 @@ def test_what_cannot_be_resumed_is_refused_before_training():
         trainers.with_lightning(lightning_trainer.make_resumable, fail)
 
 
-@pytest.mark.parametrize(("save", "step"), [(0.001, 0.5), (0.003, 0.01), (40, 2)])
-def test_saves_take_under_two_percent_and_are_not_much_rarer(save, step):
-    with mock.patch.object(saver, "BUDGET", BUDGET):
-        pace = saver.Pace()
-        for cost in (0, 30 * save, 10 * save, *[save] * 8):
-            pace.update(cost, step)
-    assert save / (pace.interval * step) < 0.02
-    assert pace.interval == 1 or save / (pace.interval * step) > 0.01
+@pytest.mark.parametrize(
+    ("save", "step", "interval"),
+    [(0.001, 0.5, 1), (0.01, 0.25, 1), (0.02, 0.25, 2), (0.001, 0.01, 7), (0.005, 0.01, 25), (40, 2, 400)],
+)
+def test_saves_come_at_every_step_unless_steps_are_short_or_saves_slow(save, step, interval, monkeypatch):
+    monkeypatch.setattr(pace, "BUDGET", BUDGET)
+    chosen = pace.Pace()
+    for cost in (0, 30 * save, 10 * save, *[save] * 8):
+        chosen.update(cost, step)
+    assert chosen.interval == interval
 
 
 def test_an_elastic_sampler_that_would_be_sharded_again_is_refused():
