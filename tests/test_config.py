@@ -43,6 +43,8 @@ from flytekitplugins_elastic.system import limits
         ({"checkpoint_path": "s3://"}, "use a URI or a folder"),
         ({"checkpoint_path": " "}, "use a URI or a folder"),
         ({"increase_shared_mem": "no"}, "increase_shared_mem='no' is not valid: use True or False"),
+        ({"standby": "no"}, "standby='no' is not valid: use True or False"),
+        ({"standby": True, "rdzv_backend": "etcd-v2"}, "picks a round's nodes only as it starts"),
         ({"may_change": "steps"}, 'such as ["steps"]'),
         ({"may_change": ["steps,lr"]}, "one name in each item"),
         ({"hang_timeout": True}, "hang_timeout=True"),

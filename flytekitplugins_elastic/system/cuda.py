@@ -54,6 +54,13 @@ def gpus_in_use() -> list[torch.device]:
     return [torch.device("cuda", index) for index in sorted(reserved, key=lambda i: -reserved[i]) if reserved[index]]
 
 
+def reserved_bytes() -> int | None:
+    """The most that torch has held on any one GPU. None if this process has not started CUDA."""
+    if not is_initialized():
+        return None
+    return max((int(sys.modules["torch"].cuda.max_memory_reserved(gpu)) for gpu in gpus_in_use()), default=0)
+
+
 def wait_for_kernels() -> None:
     for gpu in gpus_in_use():
         sys.modules["torch"].cuda.synchronize(gpu)

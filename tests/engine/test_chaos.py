@@ -1,4 +1,4 @@
-"""Seeded random faults against four pods. `make chaos` runs 125 in each of four jobs, and CHAOS_SEED picks others."""
+"""Seeded random faults against four pods. `make chaos` runs 125 in each of eight jobs, and CHAOS_SEED picks others."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ import signal
 import psutil
 import pytest
 from learner import learn, steps_taken
-from programs import marked_processes
+from programs import is_standby, marked_processes
 from servers import Etcd, wait_for
 from testbed import Job
 
@@ -18,19 +18,32 @@ from flytekitplugins_elastic import Elastic
 
 FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 7)), int(os.environ.get("CHAOS_SEED", 0))
 STEPS_BETWEEN = 6
+READY = "the standby workers take"
 
 
-def kill_worker(job, pod):
+def workers_of(pod, standing_by):
+    for process in marked_processes(pod.mark):
+        with contextlib.suppress(psutil.Error, OSError):
+            # A worker leads a process group, but not its session.
+            is_worker = os.getpgid(process.pid) == process.pid != os.getsid(process.pid)
+            if is_worker and is_standby(process) == standing_by:
+                yield process
+
+
+def kill_worker(job, pod, standing_by=False):
     def try_to():
-        for process in marked_processes(pod.mark):
-            with contextlib.suppress(psutil.Error, ProcessLookupError):
-                # A worker leads a process group, but not its session.
-                if os.getpgid(process.pid) == process.pid != os.getsid(process.pid):
-                    process.kill()
-                    return True
+        for process in workers_of(pod, standing_by):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+                return True
         return False
 
     wait_for(try_to, "a worker")
+
+
+def kill_worker_and_its_standby(job, pod):
+    kill_worker(job, pod, standing_by=True)
+    kill_worker(job, pod)
 
 
 def kill_pod(job, pod):
@@ -67,11 +80,20 @@ def started_rounds(job):
     return max(int(number) for pod in job.all_pods for number in ["0", *re.findall(r"round (\d+) starts", pod.output)])
 
 
+def have_standbys(job):
+    """Whether every pod's are ready, in the round that is under way."""
+    return all(READY in pod.output.rpartition(f"round {started_rounds(job)} starts:")[2] for pod in job.pods.values())
+
+
 JOBS = [("c10d", "DDP"), ("etcd-v3", "FSDP2"), ("c10d", "FSDP2"), ("etcd-v3", "DDP")]
+JOBS = [(*job, standby) for standby in ("", "standby") for job in JOBS]
 
 
-@pytest.mark.parametrize(("backend", "model"), JOBS if "CHAOS_FAULTS" in os.environ else JOBS[1:2])
-def test_the_output_is_right_and_nothing_is_left(tmp_path, network, backend, model):
+@pytest.mark.parametrize(
+    ("backend", "model", "standby"),
+    JOBS if "CHAOS_FAULTS" in os.environ else [JOBS[1], pytest.param(*JOBS[6], marks=pytest.mark.long)],
+)
+def test_the_output_is_right_and_nothing_is_left(tmp_path, network, backend, model, standby):
     chance, steps = random.Random(SEED), STEPS_BETWEEN * (FAULTS + 1)
     inputs = {"steps": steps, "sharded": model == "FSDP2", "dropout": 0.2, "pause": 0.05}
     (tmp_path / "calm").mkdir()
@@ -80,6 +102,7 @@ def test_the_output_is_right_and_nothing_is_left(tmp_path, network, backend, mod
     kinds += [(fault, False) for fault in (evict_pod, freeze_pod, cut_link)][
         : 2 if network.address == "127.0.0.1" else 3
     ]
+    kinds = [(kill_worker_and_its_standby, False), (kill_worker, False)] * bool(standby) + kinds
     faults = [kinds[index % len(kinds)] for index in range(FAULTS)]
     chance.shuffle(faults)
     for step in range(STEPS_BETWEEN, steps, STEPS_BETWEEN):
@@ -92,6 +115,7 @@ def test_the_output_is_right_and_nothing_is_left(tmp_path, network, backend, mod
             rdzv_configs={"keep_alive_interval": 1},
             rdzv_backend=backend,
             rdzv_endpoint=endpoint,
+            standby=bool(standby),
         )
         inputs, env = {"folder": str(tmp_path), **inputs}, {"FLYTE_ELASTIC_UPLOAD_INTERVAL": "0.2"}
         job = Job.of_task(learn.with_config(config), inputs, tmp_path / "job", network, env)
@@ -104,6 +128,9 @@ def test_the_output_is_right_and_nothing_is_left(tmp_path, network, backend, mod
         for index, ((fault, in_a_save), (due, number)) in enumerate(zip(faults, plan, strict=True)):
             stall = tmp_path / f"save-{due}-{number}-stall"
             wait_for(lambda due=due, stall=stall: (due, 4) in steps_taken(tmp_path) and not stall.exists(), job.logs)
+            # The other faults find standbys at any point of their set-up.
+            if standby and not in_a_save and fault in (kill_worker, kill_worker_and_its_standby):
+                wait_for(lambda: have_standbys(job), job.logs)
             pod, rounds = job.pods[number], started_rounds(job)
             print(f"fault {index + 1} of {FAULTS}: {fault.__name__} at {pod.name}" + ", in a save" * in_a_save)
             fault(job, pod)
@@ -111,3 +138,4 @@ def test_the_output_is_right_and_nothing_is_left(tmp_path, network, backend, mod
                 wait_for(lambda rounds=rounds: started_rounds(job) > rounds, job.logs)
             (tmp_path / f"hold-{(index + 1) * STEPS_BETWEEN}").unlink()
         assert json.loads(job.finish().text) == json.loads(expected)
+        assert ("starts from standby workers" in "".join(pod.output for pod in job.all_pods)) == bool(standby)

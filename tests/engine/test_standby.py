@@ -1,6 +1,5 @@
-"""Standby workers as real processes. What they may do before they pause is tested in `tests/standby`."""
+"""Standby workers as real processes. What they may do before they pause is tested with the guards."""
 
-import contextlib
 import json
 import logging
 import os
@@ -9,19 +8,20 @@ import signal
 import time
 from pathlib import Path
 
+import programs
 import psutil
 import pytest
 import torch.distributed as dist
-from flytekit import task
+from flytekit import FlyteDirectory, task
 from learner import learn, steps_taken
 from servers import wait_for
 from testbed import Job
 
 from flytekitplugins_elastic import Elastic, checkpoint, heartbeat
-from flytekitplugins_elastic.engine.agent import standby_group
 from flytekitplugins_elastic.engine.protocol import standby_leader
 from flytekitplugins_elastic.engine.standby import pacing
 from flytekitplugins_elastic.system.log import logger
+from flytekitplugins_elastic.system.pause import began_as_standby
 
 READY = "the standby workers take"
 
@@ -55,7 +55,7 @@ def cues(monkeypatch):
 
 @pytest.mark.parametrize(
     ("nodes", "workers", "sharded"),
-    [(1, 2, False), (3, 1, True), pytest.param(1, 2, True, marks=pytest.mark.long)],
+    [pytest.param(1, 2, False, marks=pytest.mark.long), (3, 1, True), pytest.param(1, 2, True, marks=pytest.mark.long)],
     ids=["DDP on one node", "FSDP2 on three", "FSDP2 on one"],
 )
 def test_two_faults_change_no_bit(tmp_path, cues, nodes, workers, sharded):
@@ -81,7 +81,7 @@ def fail_once(folder: str, fault: str = "a fault", trouble: str = "") -> str:
     rate = (root / "rate").read_text() if (root / "rate").exists() else ""
     print(f"set-up of {os.getpid()}")
     heartbeat()
-    if trouble and rank == 1 and Path("/proc/self/oom_score_adj").read_text().strip() == "1000":
+    if trouble and rank == 1 and began_as_standby():
         raise RuntimeError(trouble)
     dist.init_process_group("gloo")
     if checkpoint.load() is None:
@@ -96,12 +96,8 @@ def fail_once(folder: str, fault: str = "a fault", trouble: str = "") -> str:
     return json.dumps(seen | {"restarts": os.environ["TORCHELASTIC_RESTART_COUNT"]})
 
 
-def standbys():
-    def is_expendable(process):
-        with contextlib.suppress(OSError):
-            return Path(f"/proc/{process.pid}/oom_score_adj").read_text().strip() == "1000"
-
-    return [process for process in psutil.Process().children(recursive=True) if is_expendable(process)]
+def standbys(agent=None):
+    return list(filter(programs.is_standby, psutil.Process(agent).children(recursive=True)))
 
 
 def test_a_promoted_worker_is_an_ordinary_one(tmp_path, cues, capfd):
@@ -142,8 +138,8 @@ def test_standbys_that_keep_failing_are_given_up_and_cost_nothing(tmp_path, cues
     assert re.fullmatch(r"round 2 starts without .*: the standby for rank 1 on \S+ raised RuntimeError: no room", line)
 
 
-def test_a_killed_standby_is_replaced_and_its_pause_is_no_hang(tmp_path, cues, monkeypatch):
-    monkeypatch.setattr(standby_group, "CHECK_TIMEOUT", 60)
+@pytest.mark.long
+def test_a_killed_standby_is_replaced(tmp_path, cues):
     cues.on(READY, lambda: standbys()[0].send_signal(signal.SIGKILL))
     cues.on(READY, (tmp_path / "go").touch)
     fail_once(folder=str(tmp_path))
@@ -151,6 +147,7 @@ def test_a_killed_standby_is_replaced_and_its_pause_is_no_hang(tmp_path, cues, m
     assert cues.about_rounds() == ["round 2 starts from standby workers"]
 
 
+@pytest.mark.long
 def test_standbys_go_when_memory_is_short(tmp_path, cues, monkeypatch):
     cues.on(READY, lambda: monkeypatch.setattr(pacing, "memory_use", lambda: (95 << 20, 100 << 20)))
     cues.on("this round gets no more", (tmp_path / "go").touch)
@@ -160,12 +157,102 @@ def test_standbys_go_when_memory_is_short(tmp_path, cues, monkeypatch):
     ]
 
 
+@pytest.mark.long
 def test_no_standby_outlives_a_gpu_error(tmp_path, cues):
     cues.on(READY, (tmp_path / "go").touch)
     fail_once(folder=str(tmp_path), fault="CUDA error: an illegal memory access was encountered")
     assert cues.about_rounds() == [
         "round 2 starts without standby workers: the fault was a GPU error or a lack of memory"
     ]
+
+
+@pytest.mark.long
+def test_a_pause_is_no_hang_and_a_hang_after_it_is_found(tmp_path, cues):
+    @task(task_config=Elastic(max_restarts=2, standby=True, hang_timeout=3))
+    def hang_twice() -> int:
+        heartbeat()
+        checkpoint.load()
+        if (restarts := int(os.environ["TORCHELASTIC_RESTART_COUNT"])) == 2:
+            return restarts
+        time.sleep(1)
+        if not restarts:
+            checkpoint.save({}, step=1)
+        while not restarts and not (tmp_path / "go").exists():
+            heartbeat()
+            time.sleep(0.02)
+        (tmp_path / f"hung-{restarts}").touch()
+        return time.sleep(1000)
+
+    cues.on(READY, (tmp_path / "go").touch)
+    assert hang_twice() == 2
+    assert cues.about_rounds()[0] == "round 2 starts from standby workers"
+    assert (tmp_path / "hung-1").exists(), "it was taken for hung as it was promoted"
+
+
+def test_a_standby_gives_way_until_it_is_promoted(tmp_path, cues, monkeypatch):
+    """It is promoted in the middle of its set-up, and as it is stopped."""
+
+    @task(task_config=Elastic(max_restarts=1, standby=True))
+    def slow_set_up() -> list[int]:
+        while programs.is_standby(psutil.Process()):
+            time.sleep(0.01)
+        if checkpoint.load() is None:
+            checkpoint.save({}, step=1)
+            wait_for(lambda: any(each.status() == psutil.STATUS_STOPPED for each in standbys(agent)), "its stop")
+            raise RuntimeError
+        return [os.sched_getscheduler(0), os.getpriority(os.PRIO_PROCESS, 0)]
+
+    agent = os.getpid()
+    monkeypatch.setattr(pacing, "_is_every_core_busy", lambda: bool(standbys()))
+    monkeypatch.setattr(pacing, "STOP_TIME", 1000)
+    assert slow_set_up() == [os.sched_getscheduler(0), os.getpriority(os.PRIO_PROCESS, 0)]
+    assert cues.about_rounds() == ["round 2 starts from standby workers"]
+
+
+@pytest.mark.long
+def test_output_directories_get_the_files_of_promoted_workers(tmp_path, cues, monkeypatch):
+    @task(task_config=Elastic(nnodes=2, max_restarts=1, standby=True))
+    def write() -> FlyteDirectory:
+        dist.init_process_group("gloo")
+        if checkpoint.load() is None:
+            checkpoint.save({}, step=1)
+            wait_for((tmp_path / "go").exists, "standbys")
+            raise RuntimeError
+        os.makedirs("model")
+        Path(f"model/rank-{dist.get_rank()}").touch()
+        return FlyteDirectory("model")
+
+    monkeypatch.setenv("FLYTE_ELASTIC_SEPARATE_FOLDERS", "1")
+    monkeypatch.chdir(tmp_path)
+    cues.on("paused at its first use of checkpoint", (tmp_path / "go").touch)
+    assert sorted(os.listdir(write().download())) == ["rank-0", "rank-1"]
+    assert cues.about_rounds() == ["round 2 starts from standby workers"]
+
+
+SCRIPT = """
+    import os, time
+    from flytekitplugins_elastic import checkpoint
+
+    if checkpoint.load() is None:
+        checkpoint.save({}, step=1)
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+        raise SystemExit(3)
+    print("restarts:", os.environ["TORCHELASTIC_RESTART_COUNT"])
+"""
+
+
+@pytest.mark.parametrize(
+    "method", ["warm", *(pytest.param(each, marks=pytest.mark.long) for each in ("spawn", "fork"))]
+)
+def test_the_command_line_has_standbys_too(tmp_path, method):
+    script = programs.write(tmp_path / "train.py", SCRIPT, "")
+    command = "flyte-elastic", "run", "--standby", "--max-restarts=1", f"--start-method={method}", str(script)
+    with programs.Program(*command, cwd=tmp_path) as program:
+        program.read_until(READY)
+        (tmp_path / "go").touch()
+        assert re.search(r"(?s)round 2 starts from standby workers.*restarts: 1", program.finish())
+        program.assert_nothing_is_left()
 
 
 def test_training_goes_on_while_a_pod_joins_and_while_one_is_evicted(tmp_path, network):

@@ -78,6 +78,13 @@ def marked_processes(mark):
     return found
 
 
+def is_standby(process):
+    """The kernel is told to kill those first."""
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/oom_score_adj") as score:
+        return int(score.read()) == 1000
+    return False
+
+
 def run(*command, status=0, **options):
     with Program(*command, **options) as program:
         output = program.finish(status)

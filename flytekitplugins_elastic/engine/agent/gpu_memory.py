@@ -16,6 +16,7 @@ import psutil
 import pynvml  # type: ignore[import-untyped]
 
 from ...system.log import logger
+from ...system.nvml import visible_gpus
 from ...system.threads import in_thread, within
 
 TOLERANCE = 256 << 20
@@ -82,26 +83,8 @@ class GpuMemory:
         if self._handles is None:
             pynvml.nvmlInit()
             self._handles = {}  # So that NVML is shut down, whatever follows.
-            self._handles = _visible_gpus(self._visible)
+            self._handles = visible_gpus(self._visible)
         return {gpu: _unexplained_bytes(handle) for gpu, handle in self._handles.items()}
-
-
-def _visible_gpus(visible: str | None) -> dict[str, Any]:
-    """NVML ignores CUDA_VISIBLE_DEVICES, whose entries are indices, the starts of UUIDs, or MIG devices."""
-    every = {str(index): index for index in range(pynvml.nvmlDeviceGetCount())}
-    found = {}
-    for name in every if visible is None else (entry.strip() for entry in visible.split(",")):
-        if name in every:
-            found[name] = pynvml.nvmlDeviceGetHandleByIndex(every[name])
-        elif name.startswith("MIG-"):
-            found[name] = pynvml.nvmlDeviceGetHandleByUUID(name)
-        elif name.startswith("GPU-"):
-            for handle in map(pynvml.nvmlDeviceGetHandleByIndex, every.values()):
-                if pynvml.nvmlDeviceGetUUID(handle).startswith(name):
-                    found[name] = handle
-        else:
-            break  # As CUDA does.
-    return found
 
 
 def _unexplained_bytes(handle: Any) -> int:

@@ -117,10 +117,8 @@ class Group:
             worker = self._workers[process.spec.rank] = _Worker(process)
             if worker.rank in traces:
                 worker.progress.trace[:] = traces[worker.rank]
-            if standbys and worker.progress.beats:  # Its pause was no hang.
-                worker.progress.cells[Cell.LAST_BEAT] = time.monotonic()
-                self._journal.training()
-                self._review()
+            if standbys:
+                worker.progress.cells[Cell.LAST_BEAT] = time.monotonic()  # Its pause was no hang.
 
         async def start() -> None:
             if standbys:
@@ -215,7 +213,7 @@ class Group:
             if event.kind == "mismatch" and not event.starts_over:
                 worker.is_void = True
                 self._post(NewRoundWanted())
-        elif event.kind == "progress":
+        elif event.kind == "progress" or (event.kind == "standby" and worker.progress.beats):
             self._journal.training()
         elif event.kind == "verified" or event.kind == "inexact" or event.kind == "batch":
             self._journal.checked(event.kind, event.number, event.verdict)

@@ -201,7 +201,8 @@ def _log_standbys(number: int, standby: StandbyView, before: StandbyView | None)
     elif standby.why and standby.why != before.why:
         logger.info("there are no standby workers: %s", standby.why)
     elif standby.plan and not (before.plan and before.plan.id == standby.plan.id):
-        logger.info("standby workers start for a round on %s", _count(len(standby.plan.members), "node"))
+        nodes = _count(len(standby.plan.members), "node")
+        logger.info("standby workers start for a round on %s, while this round trains on", nodes)
 
 
 def _count(number: int, noun: str) -> str:

@@ -29,7 +29,7 @@ from ..protocol.leader import KILL_TIMEOUT
 from ..protocol.standby_leader import PAUSE_PATIENCE
 from ..protocol.texts import shorten
 from ..rendezvous.stores import RoundStore
-from ..standby import pacing
+from ..standby import gpus, pacing
 from ..standby.promotion import StandbyNews, encode_order
 from ..worker.failures import describe_exit
 from ..worker.wire import WorkerEvent
@@ -37,12 +37,11 @@ from .preloader import Preloader
 from .process import Process, ProcessSpec, until_gone
 
 CHECK_TIMEOUT = 5.0
-"""A standby needs the GIL to answer."""
+PROMOTION_TIMEOUT = 60.0
+"""A standby that has not paused may still be starting its interpreter, or in a long call that holds the GIL."""
 EXIT_TIMEOUT = 1.0
 """A standby that is discarded gets this long to remove its temporary files."""
 MEMORY_CHECK_INTERVAL, STALE_CHECK_INTERVAL = 0.25, 30.0
-GPU_CONTEXT = 2 << 30
-"""The most that a CUDA context and a communicator take, which torch does not count."""
 MAX_REASON = 400
 
 OnEvent = Callable[[Process, WorkerEvent], None]
@@ -72,7 +71,7 @@ class StandbyGroup:
         self._pacing: asyncio.Task[None] | None = None
         self._has_started, self._has_answered = asyncio.Event(), asyncio.Event()
         self._has_paused, self._have_all_paused = asyncio.Event(), asyncio.Event()
-        self._is_discarded = False
+        self.is_discarded = False
         self._on_promoted_event: OnEvent | None = None
 
     def start(self, specs: Sequence[ProcessSpec], gives_way: bool) -> None:
@@ -83,17 +82,17 @@ class StandbyGroup:
             self._pacing = start_task("standbys", pacing.give_way(self._signal_the_busy))
 
     async def check(self) -> None:
-        """Any that is stale or silent has been posted as a failure by the time that this returns."""
+        """Any that has paused, and is stale or silent, has been posted as a failure by the time that this returns."""
         self._stop_pacing()
         self._ask_for_a_check()
-        if self._standbys and not await is_set_within(self._has_answered, CHECK_TIMEOUT):
+        if not await is_set_within(self._has_answered, CHECK_TIMEOUT):
             self._fail(f"a standby gave no answer within {CHECK_TIMEOUT:g} s")
 
     async def gpu_bytes(self) -> int:
         """The most that they take of any one GPU."""
         await self.check()
         sizes = (each.gpu_bytes for each in self._standbys.values())
-        return max((size + GPU_CONTEXT for size in sizes if size is not None), default=0)
+        return max((size + gpus.CONTEXT for size in sizes if size is not None), default=0)
 
     async def promote(self, specs: Sequence[ProcessSpec], adopt: Callable[[Process], None], on_event: OnEvent) -> None:
         """From its own confirmation on, each worker's events go to `on_event`."""
@@ -106,9 +105,10 @@ class StandbyGroup:
             process.promote(spec)
             adopt(process)
             self._order(standby, encode_order(variables))
+        self._tasks.append(start_task("standbys", self._mind_promotion()))
 
     def discard(self) -> None:
-        self._is_discarded = True
+        self.is_discarded = True
         self._stop_watching()
         while self._standbys:
             os.close(self._standbys.popitem()[1].orders)  # That tells it to end.
@@ -172,24 +172,28 @@ class StandbyGroup:
                     self._have_all_paused.set()
             case "checked":
                 standby.gpu_bytes, standby.unanswered = news.gpu_bytes, standby.unanswered - 1
-                if not any(each.unanswered for each in self._standbys.values()):
-                    self._has_answered.set()
+                self._count_answers()
             case "stale":
                 self._fail(f"the standby for rank {process.spec.rank} is stale: {news.text}")
             case "promoted" if self._on_promoted_event:
                 process.on_event = self._on_promoted_event
                 os.close(self._standbys.pop(process.spec.rank).orders)
+                process.on_event(process, WorkerEvent("standby"))
 
     def _fail(self, why: str) -> None:
-        if not self._is_discarded:
+        if not self.is_discarded:
             self._post(io.StandbysFailed(self.plan_id, shorten(why.partition("\n")[0], MAX_REASON)))
             self.discard()
 
     def _ask_for_a_check(self) -> None:
         for standby in self._standbys.values():
             standby.unanswered += 1
-            self._has_answered.clear()
             self._order(standby, encode_order())
+        self._count_answers()
+
+    def _count_answers(self) -> None:
+        is_awaited = any(each.paused_at and each.unanswered for each in self._standbys.values())
+        (self._has_answered.clear if is_awaited else self._has_answered.set)()
 
     def _order(self, standby: _Standby, order: bytes) -> None:
         with contextlib.suppress(BrokenPipeError):  # The news of its end is on its way.
@@ -214,6 +218,11 @@ class StandbyGroup:
         while not (shortage := pacing.memory_shortage()):
             await asyncio.sleep(MEMORY_CHECK_INTERVAL * (4 if self._have_all_paused.is_set() else 1))
         self._fail(f"memory is short: {shortage}")
+
+    async def _mind_promotion(self) -> None:
+        await asyncio.sleep(PROMOTION_TIMEOUT)
+        if self._standbys:
+            self._fail(f"a standby gave no answer within {PROMOTION_TIMEOUT:g} s")
 
     async def _mind_reads(self) -> None:
         """So that stale standbys are replaced before they are needed."""

@@ -41,8 +41,10 @@ class Standbys:
         plan, store = view.standby.plan, None
         nodes = [member.node.id for member in plan.members]
         if (node_rank := nodes.index(self._membership.node.id)) == 0:
-            store = RoundStore(self._membership.bind_host)
-            store.enter_round(node_rank)
+            try:
+                (store := RoundStore(self._membership.bind_host)).enter_round(node_rank)
+            except (OSError, RuntimeError) as error:
+                return self._post(io.StandbysFailed(plan.id, f"their store could not be started: {error!r:.200}"))
             plan = plan.with_store_port(store.port)
         # Only a failure spends a restart. A change of nodes is waiting for its standbys, so those give way to nothing.
         is_for_a_failure = nodes == [member.node.id for member in view.members]
@@ -54,6 +56,8 @@ class Standbys:
         """Between rounds. Afterwards, the memory of any that have been discarded is free."""
         if self._waiting:
             await self._waiting.check()
+        if self._waiting and self._waiting.is_discarded:
+            self.discard()
         self._close(self._promoted)
         self._promoted = None
         if self._closing:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from . import node_io as io
 from .messages import Failure, NodeStatus, Outage, Phase, Stage, View
+from .node_reminders import reminders
 from .node_state import ActionStatus, NodeRules, NodeState, WorkersPhase, Writing
 from .seat import Seat
 from .standby_node import TRAINING_SHARE, NodeStandbys
@@ -35,11 +36,6 @@ SINK_TIMEOUT = 60.0
 """How long a node that gives up waits for the sink's answers."""
 STORE_PAUSES = (1.0, 2.0, 4.0, 8.0)
 """Between the attempts at storing the result."""
-FIRST_REMINDER, REMINDER_INTERVAL = 2.0, 60.0
-_PREPARING = "this node is still loading its inputs and libraries"
-_GATHERING = "the job's leader has yet to start a round"
-_PATIENCE = {_PREPARING: 30.0, _GATHERING: 10.0}
-"""Most such waits are over by then, or the leader has said more."""
 _STUCK = "has a worker that SIGKILL does not end: a driver or a disk may be stuck"
 
 
@@ -255,7 +251,7 @@ class _Turn:
 
     def _mind_outage(self) -> None:
         state = self.state
-        trains_on = self.rules.outage_spares_workers and self._is_working()
+        trains_on = self.rules.outage_spares_workers and state.is_working
         why = None if state.giving_up or state.view.phase is Phase.CLOSED else self._hopeless_outage()
         if why and not trains_on:
             state.giving_up, state.result_check = why, ActionStatus.NOT_BEGUN
@@ -362,36 +358,5 @@ class _Turn:
             self.timers.restart("dropped", KNOCK_INTERVAL)
             self._post(self.state.status)
 
-    def _is_working(self) -> bool:
-        return self.state.workers is WorkersPhase.RUNNING and self.state.status.stage is not Stage.DONE
-
     def _remind(self) -> None:
-        why = self._waiting_for()
-        patience = _PATIENCE.get(why, FIRST_REMINDER)
-        topic = "waiting for the job" if self._outage() else f"waiting: {why}"  # An outage's text keeps changing.
-        if why and self.timers.has_lasted(topic, patience):
-            self.timers.restart(topic, REMINDER_INTERVAL)
-            self.actions.append(io.SayWaiting(why))
-
-    def _waiting_for(self) -> str:
-        state, view = self.state, self.state.view
-        if state.writing is not Writing.NOT_BEGUN and state.writing is not Writing.ASKING:
-            return "this node is storing the job's result"
-        if outage := self._outage():
-            return outage.why
-        if state.preparing is ActionStatus.UNDER_WAY and not view.phase.is_ending:
-            return _PREPARING
-        if state.workers is WorkersPhase.RELEASING and not view.phase.is_ending:
-            return "this node's last workers have yet to free their GPU memory"
-        if state.workers is WorkersPhase.RUNNING and state.last_save is ActionStatus.UNDER_WAY:
-            return "the workers are to finish their step and save it"
-        if view.phase is Phase.RUNNING and not self._is_working():
-            is_spare = state.workers is not WorkersPhase.RUNNING
-            return "standing by for a place in the job" if is_spare else "other nodes are still working"
-        if view.phase is Phase.GATHERING and not view.notice and state.status.stage is Stage.READY:
-            return _GATHERING
-        if view.phase is Phase.STOPPING:
-            return "the last round's workers are being stopped"
-        if view.phase.is_ending and view.writer != self.rules.node_id:
-            return "another node is storing the job's result"
-        return ""
+        self.actions += reminders(self.rules.node_id, self.state, self._outage(), self.timers)

@@ -94,5 +94,9 @@ class NodeState(Struct):
     wake_at: float | None = None
 
     @property
+    def is_working(self) -> bool:
+        return self.workers is WorkersPhase.RUNNING and self.status.stage is not Stage.DONE
+
+    @property
     def has_rank_zero(self) -> bool:
         return self.seat is not None and self.seat.round_id is not None and self.view.rank_of(self.seat.offer) == 0

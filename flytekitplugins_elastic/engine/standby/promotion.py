@@ -38,10 +38,6 @@ def begin() -> None:
     _put_off = []
 
 
-def is_standing_by() -> bool:
-    return _put_off is not None
-
-
 def once_in_a_round(function: Callable[[], object]) -> None:
     """Calls it now, or in a standby, just before the program goes on."""
     with _lock:
@@ -50,19 +46,18 @@ def once_in_a_round(function: Callable[[], object]) -> None:
     function()
 
 
-def stand_by(orders: int, tell: Callable[[StandbyNews], None], on_promotion: Callable[[dict[str, str]], None]) -> None:
+def stand_by(orders: int, tell: Callable[[StandbyNews], None]) -> None:
     """Guards the program that this process is about to run. A thread takes the agent's orders from a pipe."""
     is_promoted = threading.Event()
 
     def wait(where: str) -> None:
         if not is_promoted.is_set():
-            tell(StandbyNews("paused", where, _gpu_bytes()))
+            tell(StandbyNews("paused", where, cuda.reserved_bytes()))
             is_promoted.wait()
 
     def promote(variables: dict[str, str]) -> None:
         global _put_off
         os.environ.update(variables)
-        on_promotion(variables)
         guard.lift()
         with _lock:
             for function in _put_off or ():
@@ -77,7 +72,7 @@ def stand_by(orders: int, tell: Callable[[StandbyNews], None], on_promotion: Cal
                 if why := guard.stale_read():
                     tell(StandbyNews("stale", why))
                 elif variables is None:
-                    tell(StandbyNews("checked", gpu_bytes=_gpu_bytes()))
+                    tell(StandbyNews("checked", gpu_bytes=cuda.reserved_bytes()))
                 else:
                     return promote(variables)
         guard.remove_temporary_files()  # It has been discarded.
@@ -95,7 +90,3 @@ def stand_by(orders: int, tell: Callable[[StandbyNews], None], on_promotion: Cal
     guard = Guard(wait)
     _thread.start_new_thread(serve, ())  # `threading` does not list it, so the program finds only its own.
     guard.install()
-
-
-def _gpu_bytes() -> int | None:
-    return 0 if cuda.is_initialized() else None

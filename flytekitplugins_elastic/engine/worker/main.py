@@ -16,7 +16,6 @@ from functools import partial
 from typing import NoReturn
 
 import msgspec
-from msgspec.structs import replace
 
 from ... import progress
 from ...progress.counter import Cell, ProgressCounter
@@ -109,7 +108,7 @@ def _work(surroundings: Surroundings, descriptors: Descriptors, forked_from_call
     if surroundings.rank >= 0:
         _watch_imports(surroundings, descriptors)
     if surroundings.is_standby:
-        _stand_by(surroundings, descriptors)
+        promotion.stand_by(extra_fds[0], lambda news: tell(WorkerEvent("standby", standby=news)))
     work = transport.load_work(descriptors.work, reimport_main=not forked_from_caller)
     if surroundings.is_program:
         work = partial(_run_program, work)
@@ -118,16 +117,6 @@ def _work(surroundings: Surroundings, descriptors: Descriptors, forked_from_call
     progress.collect_gpu_values()
     if surroundings.rank == 0 and not surroundings.is_program:
         _dump_result(value, descriptors.result)
-
-
-def _stand_by(surroundings: Surroundings, descriptors: Descriptors) -> None:
-    def remember(variables: dict[str, str]) -> None:
-        """For a worker that has to start over later."""
-        surroundings.env.update(variables)
-        data = replace(surroundings, is_standby=False).encode()
-        os.ftruncate(descriptors.surroundings, os.pwrite(descriptors.surroundings, data, 0))
-
-    promotion.stand_by(extra_fds[0], lambda news: tell(WorkerEvent("standby", standby=news)), remember)
 
 
 def _dump_result(value: object, fd: int) -> None:
@@ -141,7 +130,8 @@ def _dump_result(value: object, fd: int) -> None:
 
 def _watch_imports(surroundings: Surroundings, descriptors: Descriptors) -> None:
     def on_mismatch(variable: str, library: str) -> None:
-        starts_over = cold_start.can_start_over() and not promotion.is_standing_by()
+        # A standby's peers, promoted or not, have taken another way through the set-up than a new worker would.
+        starts_over = cold_start.can_start_over() and not surroundings.is_standby
         tell(WorkerEvent("mismatch", variable=variable, library=library, starts_over=starts_over))
         if starts_over:
             cold_start.start_over(surroundings, descriptors)

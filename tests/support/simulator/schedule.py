@@ -188,12 +188,19 @@ def standby_goes_stale(job, pod):
         pod.standbys.is_stale = True
 
 
+def standby_spoils_late(job, pod):
+    if pod.standbys:
+        pod.standbys.spoils_late = True
+    worker_raises(job, pod)
+
+
 def break_the_standbys(job, pod):
     job.broken_standbys.add(pod.number)
     standby_dies(job, pod)
 
 
-FOR_STANDBYS = [gpu_fails, standby_dies, standby_goes_stale, break_the_standbys, *[worker_raises, evict] * 3]
+FOR_STANDBYS = [gpu_fails, standby_dies, standby_goes_stale, break_the_standbys]
+FOR_STANDBYS += [worker_raises, evict, standby_spoils_late] * 3
 FAULTS = [
     *(worker_raises, worker_hangs, kill, power_off, evict, crash_a_thread, stall, silence, cut_one_way),
     *(take_a_store_away, fill_the_sink, spoil_the_inputs),

@@ -15,6 +15,8 @@ class Standbys:
         self.pod, self.id, self.round_id = pod, plan.id, view.round_id
         self.nodes = [member.node.id for member in plan.members]
         self.state, self.is_stale, self.paused_at = "setting up", False, None
+        self.spoils_late = False
+        """Between its check and its promotion."""
         self.group = job.standby_groups.setdefault(plan.id, [])
         job.checks.standbys.starts(self)
         self.group.append(self)
@@ -40,7 +42,7 @@ class Standbys:
             self.pod.tell(io.StandbysFailed(self.id, "it is stale"))
 
     def promote(self, worker):
-        if self.is_alive and not self.is_stale:
+        if self.is_alive and not self.is_stale and not self.spoils_late:
             self.state = "promoted"
         else:
             self.state = "dead"
