@@ -22,7 +22,8 @@ READY = "the standby workers take"
 
 
 def workers_of(pod, standing_by):
-    for process in marked_processes(pod.mark):
+    """The oldest come first, since a standby that has just started still looks like a worker."""
+    for process in sorted(marked_processes(pod.mark), key=psutil.Process.create_time):
         with contextlib.suppress(psutil.Error, OSError):
             # A worker leads a process group, but not its session.
             is_worker = os.getpgid(process.pid) == process.pid != os.getsid(process.pid)
