@@ -136,7 +136,7 @@ class Position:
             self._order.pop("first", None)
         self._epochs.restore(self._order, saved["is_own"])
         workers = saved.get("workers", [])
-        catch_up = self._epochs.reopen(self._order, self.fetched, workers, saved["loader"], saved["stream"])
+        catch_up = self._epochs.reopen(self._order, self.fetched, workers, saved["loader"], saved.get("stream"))
 
         def follow() -> Iterator[Any]:
             yield from self._follow(catch_up(), list(saved["ahead"]), list(saved.get("held", ())))
