@@ -15,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from flytekitplugins_elastic import checkpoint, log_metrics, progress
+from flytekitplugins_elastic.checkpoint.format import cow
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import ddp, generators, lightning_strategy, ranks
 from flytekitplugins_elastic.progress.counter import ProgressCounter
@@ -41,10 +42,12 @@ class Node(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = getattr(function, "__self__", function).__name__ if function.__name__ == "__get__" else function.__name__
         is_here = [any(each is tensor for tensor in self.tensors) for each in args]
-        if name in ("is_cuda", "device") and is_here[:1] == [True]:
-            return name == "is_cuda" or torch.device("cuda", 3)
+        if name in ("is_cuda", "is_cpu", "device") and is_here[:1] == [True]:
+            return torch.device("cuda", 3) if name == "device" else name == "is_cuda"
+        if name == "detach" and is_here[0]:
+            return self.put(function(*args))
         if name == "copy_" and is_here[1]:
-            self.calls.append("copy" if args[2] else "blocking copy")
+            self.calls.append("copy" if args[2:] == (True,) or kwargs else "blocking copy")
         if name == "ones" and (kwargs or {}).get("device"):
             error, self.last_error = self.last_error, 0
             raise RuntimeError(f"CUDA error {error}")
@@ -100,6 +103,32 @@ def test_a_save_pins_on_the_tensors_gpu_then_copies_and_waits(node):
     assert checkpoint.load()["a"].equal(node.tensors[0])
     forget_checkpoints()
     assert node.calls[5:] == ["unpin on 3"]
+
+
+def test_a_save_in_the_background_copies_on_a_side_stream_and_the_optimizer_waits(node, monkeypatch):
+    event = SimpleNamespace(synchronize=lambda: node.calls.append("wait for the side"))
+    side = SimpleNamespace(wait_event=lambda _: node.calls.append("the side waits"), record_event=lambda: event)
+    monkeypatch.setattr(cuda, "_side_stream", lambda gpu: side)
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: node.calls.append("on the side") or contextlib.nullcontext())
+    weight, count = node.put(torch.rand(1 << 20)), node.put(torch.zeros(()))
+    optimizer, weight.grad = torch.optim.SGD([weight]), torch.ones_like(weight)
+    for step in range(3):
+        node.calls, saved = [], weight.clone()
+        checkpoint.save({"weight": weight, "count": count}, step=step, background=True)
+        optimizer.step()
+    at_once, later = ["copy", "event on 3", "wait"], ["event on 3", "the side waits", "on the side", "copy"]
+    assert [call for call in node.calls if "pin" not in call] == [*at_once, *later, "wait for the side"]
+    assert checkpoint.load()["weight"].equal(saved)
+
+
+def test_no_mark_is_trusted_on_a_gpu_while_a_cuda_graph_exists(node, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (), {}))
+    weight = node.put(torch.rand(8))
+    assert cow.mark(weight)
+    graphs = [torch.cuda.CUDAGraph()]
+    assert cow.mark(weight) is None
+    graphs.clear()
+    assert cow.mark(weight)
 
 
 def test_memory_is_pinned_once_however_a_log_grows(node):

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.format.modules import meet
 from ..progress import heartbeat, log_metrics, scalars_in
 from ..system.pause import began_as_standby
 from . import ddp, generators, global_batch, lightning_metrics, shared_generators, trainable
@@ -114,6 +115,8 @@ class _Run:
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if any(class_names(callback) & {"LearningRateFinder", "BatchSizeFinder"} for callback in trainer.callbacks):
             refuse("the Tuner", "tune in a task of its own")
+        if trainer.strategy.root_device.type == "cpu":  # The state will have only its state dict.
+            meet(module)
         self._loggers.opened()
         if trainer.loggers or trainer.checkpoint_callbacks:
             self._saver.save_the_start()

@@ -21,6 +21,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ..checkpoint.format.classes import is_stateful
+from ..checkpoint.format.modules import meet
 from ..progress import heartbeat, log_metrics, scalars_in
 from . import adapters, ddp, deepspeed_state, generators, prepared_loaders, shared_generators, trainable, wrap_ahead
 from .options import DEFAULTS, RunOptions
@@ -57,6 +58,8 @@ def _train(
 ) -> Any:
     if kwargs.get("trial") or any(args[:1]):
         refuse("hyperparameter_search", "give each trial a task of its own")
+    if trainer.args.device.type == "cpu":  # Before DDP writes to every page of a mapped file, which costs more.
+        meet(trainer.model)
     with contextlib.ExitStack() as stack:
         wrap_ahead.for_transformers(trainer, stack)
         run = _Run(trainer, Saver("transformers", options), stack, bool(resume_from_checkpoint))

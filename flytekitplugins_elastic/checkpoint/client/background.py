@@ -75,7 +75,7 @@ class BackgroundCopy:
         self._thread = self._thread or ThreadPoolExecutor(1, "flyte-elastic-save")
         self._running = self._thread.submit(copy, copies)
 
-    def finish(self) -> None:
+    def finish(self, is_stepping: bool = False) -> None:
         """Before the optimizer's step, and before any other use of checkpoints."""
         if running := self._running:
             began, self._running, self.is_lost = time.perf_counter(), None, True
@@ -86,6 +86,8 @@ class BackgroundCopy:
         while self._marked:
             storage, marked = self._marked.popitem()
             self._lasts[storage] = cow.has_mark(*marked)
+            if self._lasts[storage] and not is_stepping:  # With no step that waits, nothing may be left for later.
+                del self._lasts[storage]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -97,11 +99,11 @@ def _hook_for(reference: weakref.ref[BackgroundCopy]) -> Callable[..., Any]:
         if (background := reference()) is None:
             return None
         if (closure := kwargs.get("closure")) is None:
-            return background.finish()
+            return background.finish(is_stepping=True)
 
         def passes() -> Any:  # Lightning's forward and backward pass run inside the step.
             loss = closure()
-            background.finish()
+            background.finish(is_stepping=True)
             return loss
 
         return args, kwargs | {"closure": passes}
