@@ -61,6 +61,8 @@ def rare(*bug):
         (leader, "cause = first_cause([cause, *nodes.failures()])", "cause = nodes.failures()[0]", "is a symptom"),
         (node, 'io.Exit("evicted"), flush=True', 'io.Exit("evicted")', "takes its checkpoint with it"),
         (node, "            self._remind()\n", "", "a long wait says nothing"),
+        (node, "elif self._awaits_last_save():", "elif False:", "known ahead loses a step"),
+        rare(node, " and not self._awaits_last_save():", ":", "known ahead loses a step"),
         (node, "if view.is_eviction else", "if False else", "no grace in an eviction"),
         rare(
             leader,
@@ -79,6 +81,8 @@ def rare(*bug):
         "wrong blame",
         "no flush",
         "silence",
+        "no save before a join",
+        "no save before an eviction",
         "no grace",
         "link",
         "stubborn",

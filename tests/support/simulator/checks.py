@@ -42,6 +42,8 @@ class Checks:
         self._check_waiting(pod, actions)
         self.standbys.stepped(pod, event, actions)
         for action in actions:
+            if pod.workers:
+                pod.workers.round.last_save.check(pod, action)
             if isinstance(action, io.StartWorkers | io.MakeOffer):
                 self._flushed.pop(pod, None)
                 assert not (pod.workers and pod.workers.is_running), "the last round's workers still run"

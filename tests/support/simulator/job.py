@@ -7,6 +7,7 @@ from flytekitplugins_elastic.engine.protocol.leader_io import LeaderRules
 from .c10d import C10dMembership
 from .checks import Checks
 from .etcd import Etcd, EtcdMembership
+from .last_save import PROGRAMS
 from .network import SILENCE, Clock, Network
 from .pod import Pod
 from .workers import Round
@@ -35,6 +36,7 @@ class Job:
         )
         self.placement, self.has_shards, self.is_lasting = placement, chance.random() < 0.5, chance.random() < 0.3
         self.steps = chance.randint(2, 10) + 4 * standby
+        self.program = chance.choice(PROGRAMS)
         self.collectives_fail = chance.random() < 0.7
         """As gloo's do when a peer dies. NCCL's may only wait."""
         self.pods, self.pods_by_id, self.rounds = {}, {}, {}

@@ -170,7 +170,7 @@ class Pod:
             case io.HaltWorkers():
                 self.workers.halt()
             case io.SaveLastStep():
-                self.after(chance.choice((0.001, 1, 60)), self.tell, io.LastStepSaved())
+                self.workers.round.last_save.ask(self)
             case io.HandOver():
                 self.after(chance.choice((0.001, 0.001, 1, 60)), self._hand_over)
             case io.Flush():

@@ -5,6 +5,7 @@ from flytekitplugins_elastic.engine.protocol.leader import KILL_TIMEOUT
 from flytekitplugins_elastic.engine.protocol.messages import Failure, Stack
 
 from .checkpoints import Checkpoints
+from .last_save import LastSave
 
 STEP_SECONDS, HANG_TIMEOUT = 4, 20
 
@@ -14,6 +15,7 @@ class Round:
         self.job, self.view, self.workers = job, view, {}
         self.checkpoints = Checkpoints(job, view)
         self.step, self.is_open, self._is_stepping = self.checkpoints.open(), True, False
+        self.last_save, self.has_stepped = LastSave(self), False
         job.network.observe(self)
 
     def join(self, pod, rank):
@@ -38,6 +40,7 @@ class Round:
         workers, network = self.workers.values(), self.job.network
         return (
             len(workers) == len(self.view.members)
+            and not self.last_save.stands_still
             and all(worker.state == "training" and not worker.pod.is_frozen for worker in workers)
             and all(network.carries(a.pod.number, b.pod.number) for a in workers for b in workers)
         )
@@ -46,7 +49,8 @@ class Round:
         self._is_stepping = False
         if not self._can_step():
             return
-        self.step += 1
+        self.step, self.has_stepped = self.step + 1, True
+        self.last_save.after_a_step()
         for worker in self.workers.values():
             worker.pod.after(self.job.chance.random() / 2, worker.save, self.step)
             if self.step >= self.job.steps:
@@ -59,7 +63,7 @@ class Worker:
     def __init__(self, round, pod, rank):
         self.round, self.pod, self.rank = round, pod, rank
         self.state, self.failure, self.result, self.is_stuck = "training", None, None, False
-        self._is_told_to_stop = False
+        self.is_told_to_stop = False
 
     @property
     def is_running(self):
@@ -73,13 +77,13 @@ class Worker:
                 self.pod.tell(io.StepSaved())
 
     def finish(self):
-        if self.state == "finishing" and not self._is_told_to_stop:
+        if self.state == "finishing" and not self.is_told_to_stop:
             self.state, self.result = "done", self.round
             self.pod.tell(io.WorkersEnded())
 
     def fail(self, message, symptom=False):
         """Its peers may well hear of it, and report that, before its own node has."""
-        if self.is_running and not self._is_told_to_stop:
+        if self.is_running and not self.is_told_to_stop:
             pod = self.pod
             self.failure = Failure("exception", message, pod.now().wall, pod.node.name, self.rank, symptom=symptom)
             self.end()
@@ -88,14 +92,14 @@ class Worker:
 
     def hang(self):
         """Any rank's clock may be the first to run out."""
-        if self.state == "training" and not self._is_told_to_stop:
+        if self.state == "training" and not self.is_told_to_stop:
             self.state, self.is_stuck = "hung", True
             for worker in self.round.workers.values():
                 worker.pod.after(HANG_TIMEOUT + self.pod.job.chance.random(), worker.time_out)
             return True
 
     def time_out(self):
-        if self.is_running and not self._is_told_to_stop:
+        if self.is_running and not self.is_told_to_stop:
             self.failure = Failure("hang", "made no progress", self.pod.now().wall, self.pod.node.name, self.rank)
             self._report()
 
@@ -114,7 +118,7 @@ class Worker:
             self.pod.holds_memory = True
             self.pod.tell(io.WorkersStopped(self.failure, releasing=True))
 
-        self._is_told_to_stop = True
+        self.is_told_to_stop = True
         stuck_for, self.pod.sticks_for = self.pod.sticks_for, 0
         if self.pod.releases_for and not stuck_for:
             self.pod.after(seconds, killed)
@@ -128,7 +132,7 @@ class Worker:
         self.pod.tell(io.WorkersStopped(self.failure, stuck=True))
 
     def halt(self):
-        self._is_told_to_stop, self.state = True, "halted" if self.is_running else self.state
+        self.is_told_to_stop, self.state = True, "halted" if self.is_running else self.state
         stack = Stack((self.rank,), self.pod.node.name, "sleep()" if self.is_stuck else "work.wait()")
         self.pod.after(0.1, self.pod.tell, io.WorkersStopped(self.failure, (stack,), halted=True))
 
@@ -138,5 +142,5 @@ class Worker:
             self.round.review()
 
     def _report(self):
-        if self.pod.workers is self and not self._is_told_to_stop:
+        if self.pod.workers is self and not self.is_told_to_stop:
             self.pod.tell(io.WorkersEnded(self.failure))
