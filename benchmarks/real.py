@@ -1,10 +1,12 @@
 """What a killed worker costs a job that loads a pretrained model and tokenises a data set, beside torchrun."""
 
+import contextlib
 import itertools
 import random
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
@@ -22,6 +24,15 @@ def write_texts(path: Path) -> None:
     path.write_text("".join(" ".join(chance.choices(words, k=WORDS)) + "\n" for _ in range(TEXTS)))
 
 
+@contextlib.contextmanager
+def model_and_texts() -> Iterator[dict[str, str]]:
+    """The workload's settings."""
+    model = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    with tempfile.TemporaryDirectory() as folder:
+        write_texts(texts := Path(folder, "texts.txt"))
+        yield {"workload": WORKLOAD, "model": model, "texts": str(texts)}
+
+
 def steps_of(job: Job) -> list[Event]:
     return [event for event in job.read() if event["rank"] == 0]
 
@@ -33,9 +44,11 @@ def kill_a_worker(job: Job, resumes: bool) -> tuple[float, int]:
     """
     began = time.time()
     job.worker(1).kill()
+    return cost_of_a_fault(job, began) if resumes else (job.first_step(began)["time"] - began, 0)
+
+
+def cost_of_a_fault(job: Job, began: float) -> tuple[float, int]:
     first = job.first_step(began)
-    if not resumes:
-        return first["time"] - began, 0
     reached = max(event["step"] for event in steps_of(job) if event["time"] < first["time"])
     new = job.wait_for(lambda event: event["rank"] == 0 and event["step"] > reached, began)
     return new["time"] - began, new["step"] - first["step"]
@@ -43,7 +56,7 @@ def kill_a_worker(job: Job, resumes: bool) -> tuple[float, int]:
 
 def measure(launcher: str, kills: int, **settings: str) -> float:
     """Gives the median cost of a kill."""
-    with Job(launcher, {"nproc_per_node": 2, "max_restarts": 100}, workload=WORKLOAD, **settings) as job:
+    with Job(launcher, {"nproc_per_node": 2, "max_restarts": 100}, **settings) as job:
         began = time.time()
         job.start(HF_HUB_OFFLINE="1")
         start = job.first_step()["time"] - began
@@ -66,8 +79,6 @@ def measure(launcher: str, kills: int, **settings: str) -> float:
 
 
 def main(repeats: int) -> None:
-    model = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    with tempfile.TemporaryDirectory() as folder:
-        write_texts(texts := Path(folder, "texts.txt"))
-        ours, peer = (measure(side, repeats, model=model, texts=str(texts)) for side in ("ours", "torchrun"))
+    with model_and_texts() as settings:
+        ours, peer = (measure(side, repeats, **settings) for side in ("ours", "torchrun"))
     print(f"ratio {peer / ours:.1f}x")

@@ -42,10 +42,10 @@ def for_transformers(trainer: Any, stack: contextlib.ExitStack) -> None:
     early = EarlyWrapper(ddp)
 
     def prepare(prepare_model: Method, given: nn.Module, *args: Any, **options: Any) -> Any:
-        is_for_training = given is model and not args[1:] and not options.get("evaluation_mode")
+        is_for_training = given is model and not args and not options.get("evaluation_mode")
         if not is_for_training or (wrapper := early.take(given)) is None:
             return prepare_model(given, *args, **options)
-        prepare_model(given, *args, **options | {"evaluation_mode": True})
+        prepare_model(given, device_placement=False, evaluation_mode=True)
         return wrapper
 
     stack.enter_context(wrapped(accelerator, "prepare_model", prepare))
