@@ -27,8 +27,8 @@ from .lightning_files import BestCheckpoints, Loggers
 from .lightning_loaders import Loaders, Moment, moment_of, reliving, restore_data_module
 from .lightning_standby import LateStart
 from .lightning_strategy import fit_to_the_job, refuse_strategy
-from .options import DEFAULTS, RunOptions
-from .patches import Method, class_names, do_nothing, refuse, refuse_optimizers, replaced, wrap, wrapped
+from .options import DEFAULTS, RunOptions, wrap_with
+from .patches import Method, class_names, do_nothing, refuse, refuse_optimizers, replaced, wrapped
 from .position import Position
 from .saver import Saver, Snapshot, may_stop_on_sigterm
 
@@ -37,7 +37,7 @@ def make_resumable(trainer: Any, options: RunOptions = DEFAULTS) -> Any:
     if "fit" not in vars(trainer):
         refuse_strategy(trainer.strategy)
         fit_to_the_job(trainer)
-        wrap(trainer, "fit", partial(_fit, trainer, options))
+    wrap_with(options, trainer, "fit", _fit)
     return trainer
 
 
@@ -55,7 +55,7 @@ def _fit(trainer: Any, options: RunOptions, fit: Method, *args: Any, **kwargs: A
         kind = type("Resumable", (_Run, _package_of(trainer).Callback), {})
 
         def begin() -> Any:
-            return kind(trainer, Saver("lightning", options), stack)
+            return kind(trainer, Saver("lightning", type(call.args[0]), options), stack)
 
         if began_as_standby() and not call.arguments.get("ckpt_path"):
             LateStart(trainer, _package_of(trainer), begin, stack)
@@ -173,7 +173,7 @@ class _Run:
     def _pass_metrics_on(self, log: Method, metrics: dict[str, Any], step: int | None = None) -> None:
         """Lightning calls this for its loggers, whether or not it has any."""
         if not self._trainer.sanity_checking:
-            log_metrics(scalars_in(metrics), self._trainer.global_step)
+            log_metrics(self._saver.run.curves(scalars_in(metrics)), self._trainer.global_step)
         log(metrics, step)
 
     def _save_last(self, on_train_end: Method) -> None:
@@ -184,6 +184,7 @@ class _Run:
     def on_fit_end(self, *_: Any) -> None:
         if self._is_resuming:  # Nothing was left to train.
             self._restore()
+            generators.restore(self._saver.own["generators"])  # At any world size: the next run's data may be drawn.
         self._best.put_on_every_node()
 
     # Saving.
@@ -244,7 +245,7 @@ class _Run:
     def _offer_the_checkpoint(self, *_: Any, **__: Any) -> None:
         self._checkpoint.offer()
         if resumed := self.resumed:  # A later job goes on after any stop but an early one, such as a time limit's.
-            is_final = resumed.get("was_told_to_stop") and (self._saver.is_same_job or resumed["batch"] is not None)
+            is_final = resumed.get("was_told_to_stop") and (self._saver.is_stop_final or resumed["batch"] is not None)
             self._trainer.should_stop = bool(resumed["should_stop"] or is_final)
 
     def _after_the_start_hooks(self, on_train_start: Method) -> None:

@@ -19,13 +19,11 @@ from . import ranks
 from .kept_files import KeptFiles
 from .options import RunOptions
 from .pace import Pace
-from .patches import refuse
+from .runs import TrainingRun
 from .trace import Trace
 
 _UNCOMPARED = ("trainer", "resumable", "files")
 """Logs and timers differ between ranks, so they are not compared. Rank 0's are saved."""
-
-_has_trained = False
 
 
 class Box:
@@ -52,17 +50,10 @@ class Snapshot:
 
 
 class Saver:
-    def __init__(self, library: str, options: RunOptions) -> None:
-        global _has_trained
-        if _has_trained:  # After a restart, the first would resume from the second's step.
-            refuse("a second training run in one task", "give each run a task of its own")
-        _has_trained, self._library, self.options, self._session = True, library, options, current_session()
-        saved = self._session.load_keys({"resumable": {}, "ranks": None})
-        if saved is not None and saved["resumable"].get("library") != library:
-            raise SetupError(
-                f"This job has a checkpoint that is not from a resumable Trainer of {library}: "
-                "do not call checkpoint.save beside resumable, and give each kind of run its own checkpoint_path."
-            )
+    def __init__(self, library: str, kind: type, options: RunOptions) -> None:
+        self.options, self._session = options, current_session()
+        self.run = TrainingRun(self._session, options.name, library, kind.__name__)
+        saved = self.run.load({"resumable": {}, "ranks": None})
         self._rows: Iterable[Any]
         head, self._rows = (saved["resumable"], saved["ranks"]) if saved else ({}, ())
         self.progress: dict[str, Any] | None = head.get("progress")
@@ -72,25 +63,25 @@ class Saver:
         self.step: int = head.get("step", 0)
         """The newest that is saved."""
         self.is_first_start = saved is None
-        self.is_same_job = head.get("job") == _job() and self._session.client.round > head["round"]
+        is_same_job = head.get("job") == _job() and self._session.client.round > head["round"]
+        self.is_stop_final = saved is not None and (is_same_job or self.run.has_been_followed())
+        """Whether the run stays stopped if a callback has stopped it."""
         self.files = KeptFiles(head.get("files", {}), lambda: self.read("files"))
         is_resumed = self.progress is not None
-        self.trace = Trace(
-            head.get("trace") if self.is_own and is_resumed else None, is_resumed, self._session.client.round
-        )
+        self.trace = Trace(head.get("trace") if self.is_own and is_resumed else None, is_resumed, self.run.start)
         self._pace = Pace(**head.get("pace", {}))
         self._last: tuple[int, float] | None = None
         self._cost, self._saves, self._seconds_waited = 0.0, 0, self._session.seconds_waited
 
     def load(self, into: dict[str, Any]) -> None:
-        self._session.load_keys(into)
+        self._session.load_keys(into, self.run.name)
 
     def read(self, key: str) -> Any:
         self.load({key: (box := Box())})
         return box.contents
 
     def read_per_rank(self) -> Any:
-        return self._session.load_per_rank() if self.is_own else None
+        return self._session.load_per_rank(run=self.run.name) if self.is_own else None
 
     def own_of_every_rank(self) -> list[dict[str, Any]]:
         return [ranks.read(row) for row in self._rows]
@@ -116,16 +107,26 @@ class Saver:
         snapshot, step_seconds = describe(), (began - last_time - stall) / max(1, step - last_step)
         packed, news = ranks.pack(snapshot.own), self.files.news()
         waited = time.perf_counter()  # For the slowest rank, as the next collective would anyway.
+        switches = self._session.last_steps.switches
         numbers = ranks.largest(
-            [len(packed), len(news), self._cost and self._cost + stall, step_seconds, *self.trace.findings()]
+            [
+                switches,
+                -switches,
+                len(packed),
+                len(news),
+                self._cost and self._cost + stall,
+                step_seconds,
+                *self.trace.findings(),
+            ]
         )
         began += time.perf_counter() - waited
-        size, size_of_news, cost, step_seconds, *findings = numbers
+        most, fewest, size, size_of_news, cost, step_seconds, *findings = numbers
+        if most != -fewest:  # The ranks would number this step differently, and it would never be complete.
+            raise SetupError("Only some ranks have called checkpoint.save: beside resumable, call it on every rank.")
         self._pace.update(cost, step_seconds)
         self.trace.conclude(findings, is_last)
         self.files.share(news, int(size_of_news))
-        head = {
-            "library": self._library,
+        head = self.run.describe() | {
             "progress": snapshot.progress,
             "pace": vars(self._pace),
             "step": step,
@@ -136,7 +137,7 @@ class Saver:
         }
         state = snapshot.shared | {"resumable": head, "ranks": ranks.gather(packed, size), "files": self.files.contents}
         trains_on = not (is_last or last_save.is_due)
-        self._session.save(state, step, snapshot.per_rank, _UNCOMPARED, background=trains_on)
+        self._session.save(state, step, snapshot.per_rank, _UNCOMPARED, background=trains_on, run=self.run.name)
         self.step, self._last = step, (step, time.perf_counter())
         self._saves, seconds = self._saves + 1, self._last[1] - began
         # The few saves at which the ranks' states are compared cost several times what the others do.

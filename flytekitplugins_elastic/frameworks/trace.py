@@ -27,9 +27,9 @@ _MOST_RANKS = 1 << 20
 
 
 class Trace:
-    def __init__(self, saved: Mapping[str, int] | None, is_resumed: bool, round: int) -> None:
+    def __init__(self, saved: Mapping[str, int] | None, is_resumed: bool, start: int) -> None:
         """`saved` is None where earlier steps do not count: at a run's start, and at another world size."""
-        self._since, self._count = (saved["since"], saved["count"]) if saved else (round, 0)
+        self._since, self._count = (saved["since"], saved["count"]) if saved else (start, 0)
         self._memory, self._rank = progress.trace_memory(), ranks.rank()
         self._is_open, self._has_saved = is_resumed, saved is not None
         self._compared: list[int] = []

@@ -79,7 +79,7 @@ class TrainingEpochs:
             else:
                 self.extra_steps = step + left_in_epoch - (self.epoch + 1) * self._updates
             max_steps += self.extra_steps
-            is_stopped = resumed["stopped_early"] or (resumed.get("was_told_to_stop") and self._saver.is_same_job)
+            is_stopped = resumed["stopped_early"] or (resumed.get("was_told_to_stop") and self._saver.is_stop_final)
             self.has_nothing_left = bool(is_stopped or step >= max_steps or self.epoch >= self.count)
             epochs = 0 if self.has_nothing_left else self.count - self.epoch
         return epochs, self._updates, *rest, batches, max_steps

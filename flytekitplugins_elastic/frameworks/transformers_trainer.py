@@ -12,7 +12,6 @@ import contextlib
 import copy
 import json
 import time
-from functools import partial
 from typing import Any
 
 import torch
@@ -24,8 +23,8 @@ from ..checkpoint.format.classes import is_stateful
 from ..checkpoint.format.modules import meet
 from ..progress import heartbeat, log_metrics, scalars_in
 from . import adapters, ddp, deepspeed_state, generators, prepared_loaders, shared_generators, trainable, wrap_ahead
-from .options import DEFAULTS, RunOptions
-from .patches import Method, refuse, refuse_optimizers, replaced, wrap, wrapped
+from .options import DEFAULTS, RunOptions, wrap_with
+from .patches import Method, refuse, refuse_optimizers, replaced, wrapped
 from .position import Position
 from .saver import Saver, Snapshot, may_stop_on_sigterm
 from .states import is_same, is_small, placed
@@ -40,16 +39,18 @@ _COUNTERS = (
     *("_total_loss_scalar", "_globalstep_last_logged", "current_flos"),
     *("_initial_global_step", "_initial_num_input_tokens_seen"),  # Older versions lack these.
 )
+_TRL_COUNTERS = ("_total_train_tokens", "_metrics")
 
 
 def make_resumable(trainer: Any, options: RunOptions = DEFAULTS) -> Any:
     if trainer.args.deepspeed:
         deepspeed_state.refuse_a_fixed_batch(trainer.args.deepspeed)
+        if _syncs_reference(trainer):
+            refuse("sync_ref_model under DeepSpeed", "use DDP, or leave it out")
     prepared_loaders.refuse_setup(trainer.accelerator)
     if trainer.args.auto_find_batch_size:
         refuse("auto_find_batch_size", "set per_device_train_batch_size")
-    if "train" not in vars(trainer):
-        wrap(trainer, "train", partial(_train, trainer, options))
+    wrap_with(options, trainer, "train", _train)
     return trainer
 
 
@@ -62,7 +63,7 @@ def _train(
         meet(trainer.model)
     with contextlib.ExitStack() as stack:
         wrap_ahead.for_transformers(trainer, stack)
-        run = _Run(trainer, Saver("transformers", options), stack, bool(resume_from_checkpoint))
+        run = _Run(trainer, Saver("transformers", type(trainer), options), stack, bool(resume_from_checkpoint))
         trainer.callback_handler.callbacks.insert(0, run)
         stack.callback(trainer.pop_callback, run)
         return train(None if run.resumed else resume_from_checkpoint, *args, **kwargs)
@@ -225,7 +226,7 @@ class _Run(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if "train_runtime" not in (logs := given["logs"]):  # That is the summary of the run, and no point of a curve.
-            log_metrics(scalars_in(logs), state.global_step)
+            log_metrics(self._saver.run.curves(scalars_in(logs)), state.global_step)
 
     # Saving.
 
@@ -236,7 +237,8 @@ class _Run(TrainerCallback):
     def _objects(self) -> dict[str, Any]:
         scheduler, scaler = self._trainer.lr_scheduler, self._trainer.accelerator.scaler
         optimizer = self._zero or self._optimizer
-        return {"model": self._model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
+        objects = {"model": self._model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
+        return objects | ({"reference": self._trainer.ref_model} if _syncs_reference(self._trainer) else {})
 
     def _stateful_callbacks(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -275,7 +277,7 @@ class _Run(TrainerCallback):
             "generators": generators.capture(),
             "statistics": ddp.statistics(trainer.model),
             "loss": self._loss,
-            "counters": {name: vars(trainer)[name] for name in _COUNTERS if name in vars(trainer)},
+            "counters": {name: vars(trainer)[name] for name in _counters_of(trainer) if name in vars(trainer)},
             "callbacks": {name: each for name, each in callbacks.items() if is_small(each)},
         }
         return Snapshot(self._objects() | {"trainer": rest}, progress, own)
@@ -308,7 +310,8 @@ class _Run(TrainerCallback):
         vars(trainer).update(saver.own["counters"])
         ddp.restore_statistics(trainer.model, saver.own["statistics"])
         self._epochs.resume()
-        if saver.is_own:
+        # After a finished run, the program may draw the next one's data, which must not change with the world size.
+        if saver.is_own or self._epochs.has_nothing_left:
             generators.restore(saver.own["generators"])
             self._generators = saver.own["generators"] if self._is_in_the_epoch else None
         else:
@@ -321,6 +324,16 @@ class _Run(TrainerCallback):
     def _saved_callbacks(self, rest: dict[str, Any]) -> dict[str, Any]:
         own = self._saver.own.get("callbacks", {}) if self._saver.is_own else {}
         return dict(rest["callbacks"]) | copy.deepcopy(own)
+
+
+def _syncs_reference(trainer: Any) -> bool:
+    """TRL then moves the reference model towards the one that trains."""
+    return bool(getattr(trainer.args, "sync_ref_model", False))
+
+
+def _counters_of(trainer: Any) -> tuple[str, ...]:
+    is_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+    return _COUNTERS + _TRL_COUNTERS if is_trl else _COUNTERS
 
 
 def _state_of(callback: Any) -> Any:

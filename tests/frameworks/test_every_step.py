@@ -19,7 +19,7 @@ from flytekitplugins_elastic.checkpoint.client import filler
 from flytekitplugins_elastic.checkpoint.client.background import BackgroundCopy
 from flytekitplugins_elastic.checkpoint.client.session import current_session
 from flytekitplugins_elastic.engine.worker.failures import SetupError
-from flytekitplugins_elastic.frameworks import lightning_trainer, pace, saver, transformers_trainer
+from flytekitplugins_elastic.frameworks import lightning_trainer, pace, runs, saver, transformers_trainer
 from flytekitplugins_elastic.frameworks.options import RunOptions
 from flytekitplugins_elastic.frameworks.position import Position
 from flytekitplugins_elastic.progress.counter import RING_SLOTS, ProgressCounter
@@ -36,7 +36,7 @@ class KilledError(Exception):
 @pytest.fixture(autouse=True)
 def one_worker(standalone, monkeypatch):
     monkeypatch.setattr(pace, "BUDGET", 1e9)
-    monkeypatch.setattr(saver, "_has_trained", False)
+    monkeypatch.setattr(runs, "started", [])
     # A loader's workers that only the collector frees miss their cue to end, and are waited for this long.
     monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.05)
     threads = torch.get_num_threads()
@@ -70,7 +70,7 @@ def with_restarts(train, every=1):
             if step >= steps[0] + every:
                 raise KilledError
 
-        saver._has_trained = False
+        runs.started.clear()
         try:
             return train(strike), [*starts, *steps[:1]]
         except KilledError:
@@ -98,7 +98,7 @@ def test_what_a_trainer_logs_becomes_a_curve(base, monkeypatch):
     logs = trainers.with_transformers(transformers_trainer.make_resumable, never, base, size=8)["logs"]
     assert curve("loss") == [(step, loss) for step, _, loss in logs] != []
     checkpoint.reset()
-    saver._has_trained = False
+    runs.started.clear()
     trainers.with_lightning(lightning_trainer.make_resumable, never, size=8)
     assert ([step for step, _ in curve("held_out")], counter.step) == ([2, 4, 6], 6)
 
@@ -179,7 +179,7 @@ def test_every_batch_is_a_heartbeat_and_loggers_go_on(base, tmp_path, monkeypatc
         (lightning, lightning_trainer),
     ):
         with open(tmp_path / module.__name__, "wb+") as file:
-            counter, beats, saver._has_trained = ProgressCounter(file.fileno()), [], False
+            counter, beats = ProgressCounter(file.fileno()), []
         monkeypatch.setattr(progress, "_reporting", (counter, lambda: None))
         train(module.make_resumable, lambda *_, counter=counter, beats=beats: beats.append(counter.beats), size=8)
         assert beats == sorted(set(beats))
@@ -308,11 +308,14 @@ def test_adapters_are_saved_without_their_base_and_refuse_another(base, tmp_path
 
     train = partial(trainers.with_transformers, transformers_trainer.make_resumable, never, variant="PEFT", size=4)
     train(base)
-    assert {name.split(".")[-3] for name in checkpoint.load()["model"]["tensors"]} == {"lora_A", "lora_B"}
+    assert {name.split(".")[-3] for name in checkpoint.load(source=checkpoint.persist())["model"]["tensors"]} == {
+        "lora_A",
+        "lora_B",
+    }
     other = transformers.GPT2LMHeadModel.from_pretrained(base)
     other.transformer.wte.weight.data[-1] += 1
     other.save_pretrained(tmp_path)
-    saver._has_trained = False
+    runs.started.clear()
     with pytest.raises(ValueError, match="the frozen weight .*wte.weight is not the one"):
         train(str(tmp_path))
 
@@ -320,7 +323,7 @@ def test_adapters_are_saved_without_their_base_and_refuse_another(base, tmp_path
 def test_outside_a_task_a_trainer_runs_as_it_is(base):
     for train in (partial(trainers.with_transformers, base=base, size=4), partial(trainers.with_lightning, size=4)):
         assert train(resumable, never) == train(as_it_is, never)
-    assert checkpoint.steps() == []
+    assert runs.started == []
 
 
 def test_what_cannot_be_resumed_is_refused_before_training():
@@ -339,17 +342,12 @@ def test_what_cannot_be_resumed_is_refused_before_training():
     for tuner in (callbacks.BatchSizeFinder(), callbacks.LearningRateFinder()):
         with pytest.raises(SetupError, match="resumable does not support the Tuner"):
             trainers.with_lightning(lightning_trainer.make_resumable, fail, callbacks=[tuner])
-        saver._has_trained = False
+        runs.started.clear()
     with pytest.raises(SetupError, match="in_order=False"):
         trainers.with_lightning(lightning_trainer.make_resumable, fail, data="unordered")
-    saver._has_trained = False
+    runs.started.clear()
     with pytest.raises(TypeError, match="resumable got a Linear"):
         resumable(torch.nn.Linear(1, 1))
-    checkpoint.save({"step": 1}, step=1)
-    with pytest.raises(SetupError, match="not from a resumable Trainer of lightning"):
-        trainers.with_lightning(lightning_trainer.make_resumable, fail)
-    with pytest.raises(SetupError, match="a second training run in one task"):
-        trainers.with_lightning(lightning_trainer.make_resumable, fail)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,6 @@ class LastSteps:
     def set_aside(self, step: Step) -> None:
         """Waits until it is stored."""
         run = self.run_of(step)
-        give_standalone_server_a_folder()
         if self._stored() is not None:
             self._client.ask(Persist(step, name_of_last_step(run)), str)
         elif not (self._has_warned or self._client.rank):
@@ -59,6 +58,7 @@ class LastSteps:
 
     def _stored(self) -> dict[str, Resume] | None:
         if self.switches not in self._answers:
+            give_standalone_server_a_folder()
             answer = self._client.ask(FindLastSteps(self.switches), dict[str, Resume] | None)
             self._answers = {self.switches: answer}
         return self._answers[self.switches]
