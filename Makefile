@@ -28,6 +28,7 @@ bench: $(VENV)/.dev tools
 
 simulate: $(VENV)/.dev
 	PYTHONPATH=tests/support python -m simulator $(or $(SEED),0 100000)
+	PYTHONPATH=tests/support python -m retention_simulator $(or $(SEED),0 10000)
 
 chaos: $(VENV)/.dev tools simulate
 	CHAOS_FAULTS=125 pytest -s --timeout 7200 tests/engine/test_chaos.py $(ARGS)

@@ -1,6 +1,10 @@
 """What only one node holds outlives that node. A large `per_rank` takes the same path as a shard."""
 
 import contextlib
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from checkpoint_servers import (
@@ -16,8 +20,12 @@ from checkpoint_servers import (
 )
 from servers import wait_for
 
+from flytekitplugins_elastic.checkpoint.client.session import Session
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
-from flytekitplugins_elastic.checkpoint.server.memory.pool import CHEAP_PART
+from flytekitplugins_elastic.checkpoint.format.messages import Reserve, Reserved, Step, Version
+from flytekitplugins_elastic.checkpoint.server.backpressure import Backpressure
+from flytekitplugins_elastic.checkpoint.server.memory.room import CHEAP_PART
+from flytekitplugins_elastic.checkpoint.server.steps import copy_director
 
 LARGE = 2 * CHEAP_PART
 
@@ -152,7 +160,9 @@ def test_a_holder_uploads_though_an_earlier_node_has_moved_on_without_its_step(t
         assert cluster.start_round(cluster.new_node())[0].steps() == [2, 3]
 
 
-def test_a_peer_that_stalls_gets_a_warning_and_then_its_copy(cluster, caplog):
+def test_a_peer_that_stalls_gets_a_warning_and_then_its_copy(cluster, caplog, monkeypatch):
+    monkeypatch.setattr(copy_director, "SHORT_TIMEOUT", 1.5)
+    monkeypatch.setattr(copy_director, "QUIET_TROUBLE", -1)
     ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
     for step in (1, 2):
         save(ranks, step, per_rank=LARGE)
@@ -166,22 +176,102 @@ def test_a_peer_that_stalls_gets_a_warning_and_then_its_copy(cluster, caplog):
     assert caplog.text.count("cannot copy") == 1
 
 
-def test_a_node_holds_at_most_five_times_its_share(tmp_path, monkeypatch):
+@pytest.mark.parametrize("spare_buffers", [0, 1])
+def test_saves_that_outrun_copies_and_uploads_stop_neither_and_take_four_shares(tmp_path, monkeypatch, spare_buffers):
     monkeypatch.setenv("FLYTE_ELASTIC_UPLOAD_INTERVAL", "0.01")
     monkeypatch.setenv("FLYTE_ELASTIC_UPLOAD_MIB_PER_SECOND", "50")
-    before, share, peak = checkpoint_memory(), 8 << 20, 0
-    with Cluster(in_folder(tmp_path)) as cluster:
-        ranks = cluster.start_round(*cluster.new_nodes(2))
-        for step in range(60):
+    monkeypatch.setattr(copy_director, "STALL_SHARE", 0.5)
+    before, share, peak, stored = checkpoint_memory(), 4 << 20, 0, set()
+    with Cluster(in_folder(tmp_path), spare_buffers=spare_buffers) as cluster:
+        ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+        for step in itertools.count():
             save(ranks, step, per_rank=share)
             peak = max(peak, checkpoint_memory() - before)
-    assert 3 < peak / 2 / share < 5.2
+            stored.add(nodes[0].node.stored)
+            if len(stored) > 4:
+                break
+        wait_until_copied(nodes, step)
+    assert 3 < peak / 2 / share < 4.3 + spare_buffers
+
+
+def begin_saving(session, step):
+    """As far as a worker has come if it dies while it copies its part."""
+    client = session.client
+    key = Step(Version(client.round, 0, step), client.world_size, ("state", "rank")).key("rank", client.rank)
+    with client.conversation() as server:
+        server.ask(Reserve(key, LARGE), Reserved)
+        os.pwrite(server.fds[0], b"torn" * 100, 0)
+
+
+@pytest.mark.parametrize("dying", [0, 3])
+def test_a_worker_that_dies_in_a_save_loses_that_save_alone_though_the_others_go_on(dying):
+    def go_on(session):
+        with contextlib.suppress(OSError, RuntimeError):
+            begin_saving(session, 6)
+
+    with Cluster(workers=2) as cluster, ThreadPoolExecutor() as pool:
+        ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+        save(ranks, 1, per_rank=LARGE)
+        wait_until_copied(nodes, 1)
+        with without_background_copies(nodes[0]):
+            for step in (2, 3, 4):
+                save(ranks, step, per_rank=LARGE)
+            begin_saving(ranks[dying], 5)
+            save(others := ranks[:dying] + ranks[dying + 1 :], 5, per_rank=LARGE)
+            with mock.patch.object(Backpressure, "wait", autospec=True, side_effect=Backpressure.wait) as wait:
+                going = [pool.submit(go_on, session) for session in others]
+                wait_for(lambda: wait.call_count >= len(others), "the next save's wait for room")
+        for node in nodes:
+            node.inventory().result()
+        assert [each.result() for each in going] == [None] * len(others)
+        assert_resumes(cluster.start_round(*nodes), 4)
+
+
+def test_a_save_that_one_rank_drops_does_not_hold_up_the_next(cluster, caplog):
+    ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+    save(ranks, 1, per_rank=LARGE)
+    wait_until_copied(nodes, 1)
+    save(ranks[:1], 2, per_rank=LARGE)
+    begin_saving(dropped := Session(ranks[1].client.another()), 2)
+    with dropped.client.conversation() as server:
+        server.close()
+    together(lambda rank: save([rank], 3, per_rank=LARGE), ranks)
+    wait_until_copied(nodes, 3)
+    assert "for room" not in caplog.text
+
+
+@pytest.mark.parametrize("second_loss", range(3))
+def test_after_a_change_of_size_the_resumed_step_outlives_a_second_loss(cluster, second_loss):
+    save(cluster.start_round(*(nodes := cluster.new_nodes(4))), 35, per_rank=LARGE)
+    wait_until_copied(nodes, 35)
+    nodes.pop(1).close()
+    assert loaded_steps(cluster.start_round(*nodes)) == [35] * 3
+    wait_until_copied(nodes, 35)
+    nodes.pop(second_loss).close()
+    assert_resumes(cluster.start_round(*nodes, *cluster.new_nodes(2)), 35)
+
+
+@pytest.mark.parametrize("per_rank", [False, LARGE])
+def test_the_first_step_is_uploaded_at_once_and_so_is_the_first_after_step_0(tmp_path, monkeypatch, per_rank):
+    monkeypatch.setenv("FLYTE_ELASTIC_UPLOAD_INTERVAL", "1000")
+    stored = []
+    with Cluster(in_folder(tmp_path)) as cluster:
+        first = cluster.new_node(lambda kind, step, *_: kind == "stored" and stored.append(step))
+        ranks = cluster.start_round(first, cluster.new_node())
+        for step in (0, 1):
+            save(ranks, step, per_rank)
+            wait_for(lambda: step in stored, f"the upload of step {step}")  # noqa: B023
+        for step in (2, 3):
+            save(ranks, step, per_rank)
+        first.flush().result()
+    assert stored == [0, 1, 3]
 
 
 def test_commits_that_are_queued_when_a_round_ends_are_counted_and_later_ones_are_not(cluster):
     (rank,) = cluster.start_round(node := cluster.new_node())
+    rank.save({"step": 0}, 0)  # A worker's first save asks the server what came before.
     with frozen(node):
-        for step in range(50):
+        for step in range(1, 50):
             rank.save({"step": step}, step)
         offered = node.inventory()
     offered.result()

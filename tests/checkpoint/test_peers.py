@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from checkpoint_servers import Cluster, in_folder, loaded_steps, save, wait_until_copied
+from checkpoint_servers import Cluster, in_folder, loaded_steps, on_loop, save, wait_until_copied
 
 from flytekitplugins_elastic.checkpoint.format import layout
 from flytekitplugins_elastic.checkpoint.format.messages import (
@@ -52,10 +52,12 @@ def test_a_slow_reader_costs_one_more_buffer_and_keeps_its_step(cluster):
     ranks = cluster.start_round(node := cluster.new_node())
     save(ranks, 0)
     (key,) = (key for key in node.node.buffers.parts() if key.kind == "state")
-    with node.node.buffers.holding(key) as held:
-        for step in range(1, 9):
-            save(ranks, step)
-        assert (held.key, len(state_buffers(node))) == (key, 3)
+    reading = contextlib.ExitStack()
+    held = on_loop(node, lambda node: reading.enter_context(node.buffers.holding(key)))
+    for step in range(1, 9):
+        save(ranks, step)
+    assert (held.key, len(state_buffers(node))) == (key, 3)
+    on_loop(node, lambda _: reading.close())
 
 
 def test_a_save_that_is_cut_short_leaves_the_previous_step(cluster):

@@ -23,15 +23,18 @@ def in_folder(folder, previous=None, claimant=None):
 
 
 class Cluster(contextlib.ExitStack):
-    def __init__(self, blob=None, workers=1):
+    def __init__(self, blob=None, workers=1, spare_buffers=0):
+        """Unless it sets an interval for uploads, a test has steps stored only when it asks for that."""
         super().__init__()
+        self._uploads, self._spare_buffers = "FLYTE_ELASTIC_UPLOAD_INTERVAL" in os.environ, spare_buffers
         self._blob, self._workers, self._round = blob, workers, 0
         self._clients = []
         self.callback(self.end_workers)
         self.enter_context(mock.patch.object(comparer, "FIRST_PATIENCE", 0))  # The ranks here take turns.
 
     def new_node(self, report=lambda *_: None, blob=None):
-        server = CheckpointServer("127.0.0.1", UploadPolicy.parse(os.environ), report)
+        policy = UploadPolicy.parse(os.environ)
+        server = CheckpointServer("127.0.0.1", policy, report, lambda: self._uploads, self._spare_buffers)
         self.callback(server.close)
         if blob or self._blob:
             server.use(blob or self._blob).result()
@@ -80,9 +83,8 @@ def loaded_per_rank(ranks):
 
 def wait_until_copied(nodes, step):
     def is_copied(node):
-        peers, copied = node.round.peers, node.buffers.copied
-        ranks = {key.rank for key in node.buffers.parts() if key.step == copied and key.kind != "state"}
-        return copied and copied.version.step == step and ranks == peers.placement.kept_ranks(peers.own)
+        copied = node.buffers.state.last_copy
+        return copied and copied.step == step and node.round.opening and not node.round.is_over
 
     wait_for(lambda: all(on_loop(node, is_copied) for node in nodes), f"the copy of step {step}")
 

@@ -3,56 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Literal, TypeVar
 
-from ...system.threads import start_task, within
+from ...system.threads import start_task
 from ..format.location import BlobLocation, any_filesystem
-from ..format.messages import CheckpointError, Key, Step, Version
+from ..format.messages import CheckpointError, Step, Version
+from .backpressure import Backpressure
 from .blob.catalog import Catalog
 from .blob.claim import Claim
 from .blob.pieces import Pieces
 from .blob.store import BlobStore
+from .changes import Changes
 from .files import Files
 from .memory.buffer import FrozenBuffers
 from .memory.digests import Digest
 from .memory.pool import BufferPool
+from .memory.retention_io import Discarded, Saved, ValuesDiffer
 from .peers.messages import Opening
 from .peers.team import Peers
 
 T = TypeVar("T")
 
-ROOM_TIMEOUT = 1.0
-"""How long a write waits for a buffer that is about to be freed, rather than take more memory."""
-
 NewsKind = Literal["checkpoint", "resumed", "stored", "diverged"]
 Tier = Literal["memory", "peers", "blob"]
 NewsCallback = Callable[[NewsKind, int, str | None, Tier | None], None]
 """Takes what happened to a step, and its URI if it has one."""
-
-
-class Changes:
-    """Lets tasks wait for a condition on state that only their own loop changes."""
-
-    def __init__(self) -> None:
-        self._changed = asyncio.Event()
-
-    def announce(self) -> None:
-        self._changed.set()
-        self._changed.clear()
-
-    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        async def wait() -> None:
-            while not condition():
-                await self._changed.wait()
-
-        if not condition() and timeout != 0:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await within(timeout, wait())
-        return bool(condition())
 
 
 class RoundState:
@@ -69,6 +47,7 @@ class RoundState:
         self.saving_ranks: set[int] = set()
         """Those of this node that have saved any step."""
         self.refused: set[Version] = set()
+        self.copies_fail_since: float | None = None
         self.new_digests: set[Digest] = set()
         self.last_opened: dict[int, float | None] = {}
         """By process, of the files that it is writing."""
@@ -112,8 +91,10 @@ class RoundState:
 
 
 class NodeCheckpoints:
-    def __init__(self, report: NewsCallback) -> None:
-        self.buffers, self.files, self.changes = BufferPool(), Files(), Changes()
+    def __init__(self, report: NewsCallback, spare_buffers: int) -> None:
+        self.files, self.changes = Files(), Changes()
+        self.buffers = BufferPool(spare_buffers, self.changes.announce)
+        self.backpressure = Backpressure(self.buffers, self.changes)
         self.token, self.report = secrets.token_hex(16), report
         self.round: RoundState | None = None
         self.blob = BlobStore(any_filesystem)
@@ -141,9 +122,6 @@ class NodeCheckpoints:
         self.catalog = Catalog(self.blob, location.folder, location.previous, location.output_prefix)
         self.claim = Claim(self.blob, location.folder, location.claimant) if location.claimant else None
 
-    async def await_room(self, key: Key, size: int, is_own: bool) -> None:
-        await self.changes.until(lambda: self.buffers.has_room(key, size, is_own), ROOM_TIMEOUT)
-
     def named(self, step: Step) -> Step:
         """A worker's step, as the servers know it. Only they know whether its small values differ between ranks."""
         since = self._values_since
@@ -159,7 +137,7 @@ class NodeCheckpoints:
         self._values_since = max(since, last := self._values_since or since)
         if last.round == since.round:
             self._values_since = min(since, last)
-        self.buffers.rename(name)
+        self.buffers.tell(ValuesDiffer(since))
         if current := self.round:
             current.complete = current.complete and name(current.complete)
             current.savers = defaultdict(set, {name(step): ranks for step, ranks in current.savers.items()})
@@ -168,13 +146,12 @@ class NodeCheckpoints:
     def note_saved(self, current: RoundState, step: Step, rank: int) -> None:
         peers = current.peers
         if step.version in current.refused:
-            return self.buffers.discard([step])
+            return self.buffers.tell(Discarded(step.version))
         current.savers[step].add(rank)
         current.saving_ranks.add(rank)
         if len(current.savers[step]) == len(peers.own_ranks) and not current.has_reached(step):
-            current.complete = self.buffers.complete = step
-            if not (step.has_ranked_parts and peers.successors):
-                self.note_copied(current, None)
+            current.complete = step
+            self.buffers.tell(Saved(step))
         self.changes.announce()
         # A program that saves on one rank alone would grow this forever.
         for stale in list(current.savers)[: None if current.complete == step else -1000]:
@@ -182,13 +159,6 @@ class NodeCheckpoints:
                 del current.savers[stale]
         if rank == peers.own_ranks[0]:
             self.report("checkpoint", step.version.step, None, None)
-
-    def note_copied(self, current: RoundState, step: Step | None) -> None:
-        """None if the newest step needs no copy."""
-        placement = current.peers.placement
-        if step or self.buffers.copied:
-            self.buffers.copied = step
-            self.buffers.sweep(placement.kept_ranks(current.peers.own), placement.world_size)
 
     def expect_upload(self, version: Version | None) -> None:
         self.maybe_stored = max(filter(None, (self.maybe_stored, version)), default=None)

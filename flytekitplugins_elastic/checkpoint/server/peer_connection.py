@@ -12,9 +12,10 @@ from ..format import messages as m
 from ..format.manifest import frozen_part
 from .files import Files
 from .memory.buffer import Buffer
+from .memory.retention_io import Discarded, TakenOver
 from .peers import messages as p
 from .peers.link import Link
-from .peers.team import SHORT_TIMEOUT
+from .peers.team import SHORT_TIMEOUT, Team
 from .service import RoundService, Service
 from .steps import copier, divergence, opening
 from .steps.holds import hold_parts
@@ -27,9 +28,9 @@ class PeerConnection(contextlib.AsyncExitStack):
     def __init__(self, service: Service, link: Link) -> None:
         super().__init__()
         self._service, self._node, self._link = service, service.node, link
-        self.callback(self._node.changes.announce)  # A save may be waiting for what was held.
         self._holds = self.enter_context(contextlib.ExitStack())
-        self._successor: Link | None = None
+        self._copying = self.enter_context(contextlib.ExitStack())
+        self._keepers: Team | None = None
         self._held_files = Files()
         self._first_round = service.round
 
@@ -50,11 +51,6 @@ class PeerConnection(contextlib.AsyncExitStack):
                     await link.send_contents(contents.fd, contents.size)
             case p.Keep():
                 await copier.keep_part(node, request, link)
-            case p.Copied(step):
-                self._holds.close()
-                node.note_copied(self._round.state, node.named(step))
-                node.changes.announce()
-                await link.answer()
             case _:
                 await link.answer(await link.keep_waiting(self._answer(request)))
 
@@ -89,8 +85,15 @@ class PeerConnection(contextlib.AsyncExitStack):
             case p.AwaitOwnParts():
                 state = self._round.state
                 await node.changes.until(lambda: state.has_own_parts or state.is_over)
+            case p.NoteSaved():
+                return await self._round.confirmer.confirm(request)
+            case p.PlanCopy():
+                self._copying.close()
+                return await copier.follow_plan(node, self._round.state, request)
             case p.CopyParts(step):
                 await self._copy(step)
+            case p.TakeOver(version):
+                node.buffers.tell(TakenOver(version))
             case p.Hold():
                 return await hold_parts(node, request, self._holds)
             case m.ListFiles() | p.PullFiles() | p.NoteKeepers() | p.HoldFiles() | p.ForgetFiles():
@@ -110,7 +113,6 @@ class PeerConnection(contextlib.AsyncExitStack):
                 self._holds.close()
                 for key in keys:
                     self._holds.enter_context(self._held(key))
-                node.changes.announce()
             case p.Upload(folder, pieces, is_frozen):
                 return await together(self._upload_piece(folder, *piece, is_frozen) for piece in pieces)
             case p.Inspect(key):
@@ -133,12 +135,11 @@ class PeerConnection(contextlib.AsyncExitStack):
 
     async def _copy(self, step: m.Step) -> None:
         state = self._round.state
-        successor = state.peers.successors[0]
         if self._node.is_leaving:
             raise m.CheckpointError("a node is leaving")
-        with state.peers.naming(successor):
-            self._successor = self._successor or self.enter_context(await state.peers.connect(successor, SHORT_TIMEOUT))
-            await copier.send_own_parts(self._node, state, step, self._successor)
+        self._copying.enter_context(self._node.backpressure.copying())
+        self._keepers = self._keepers or self.enter_context(Team(state.peers, SHORT_TIMEOUT))
+        await copier.send_own_parts(self._node, state, step, self._keepers)
 
     async def _share_files(self, request: p.PeerFileRequest) -> object:
         node, sharing = self._node, self._first_round and self._first_round.files
@@ -161,7 +162,7 @@ class PeerConnection(contextlib.AsyncExitStack):
 
     def _discard(self, step: m.Step) -> None:
         self._round.state.refused.add(step.version)
-        self._node.buffers.discard([step, step.with_values()])
+        self._node.buffers.tell(Discarded(step.version))
 
     @property
     def _round(self) -> RoundService:

@@ -47,6 +47,7 @@ class CheckpointServer:
         uploads: UploadPolicy | None = None,
         report: NewsCallback = lambda *_: None,
         may_upload: Callable[[], bool] = lambda: True,
+        spare_buffers: int = 0,
     ) -> None:
         """Without a host it serves no peers. `may_upload` is asked on a thread, before each periodic upload."""
         name = f"flyte-elastic-{secrets.token_hex(8)}"
@@ -56,7 +57,7 @@ class CheckpointServer:
         self._port = remote.getsockname()[1] if remote else 0
 
         async def start() -> None:
-            node = self.node = NodeCheckpoints(report)
+            node = self.node = NodeCheckpoints(report, spare_buffers)
             service = self._service = Service(node, uploads or UploadPolicy(), may_upload)
             self._workers = Listener(local, node.token, WorkerRequest, partial(WorkerConnection, service))
             self._peers = Listener(remote, node.token, PeerRequest, partial(PeerConnection, service))
@@ -113,7 +114,7 @@ class CheckpointServer:
         """Only for a path that the user has chosen, and only on the round's first node."""
         node = self.node
         is_first = node.round and node.round.peers.own == 0
-        has_saved = node.buffers.complete or node.stored or node.files.digest()
+        has_saved = node.buffers.state.saved or node.stored or node.files.digest()
         if node.claim and node.catalog and is_first and not has_saved:
             logger.warning(
                 "this job has stored nothing in %s, since its program has saved no step with checkpoint.save or "

@@ -18,6 +18,8 @@ from .peers.messages import AskOpening, Opening
 from .peers.team import PEER_TIMEOUT, Peers
 from .steps import copier, divergence, opening
 from .steps.comparer import Comparer
+from .steps.confirmer import Confirmer
+from .steps.copy_director import CopyDirector
 from .steps.restore import Restore
 from .steps.uploader import Uploader
 
@@ -31,6 +33,7 @@ class RoundService:
     def __init__(self, node: NodeCheckpoints, state: RoundState, uploader: Uploader | None) -> None:
         self._node, self.state, self._uploader = node, state, uploader
         self.comparer, self.files = Comparer(node, state), FileSharing(node, state)
+        self.confirmer = Confirmer(node, state)
         self.restore: Restore | None = None
 
     def begin_opening(self) -> None:
@@ -59,7 +62,9 @@ class RoundService:
         state.start("digests", self.comparer.send_digests)
         state.start("files", partial(self.files.gather, decision.file_holders))
         if peers.own == 0 and peers.successors:
-            state.start("copies", partial(copier.copy_steps, node, state))
+            state.start("copies", CopyDirector(node, state).run)
+        if peers.successors:
+            state.start("saves", self.confirmer.report_saves)
         if peers.own == 0 and not node.finite:
             state.start("first step", partial(divergence.judge_first_step, node, state))
         if peers.own == 0 and self._uploader:

@@ -13,6 +13,7 @@ from ...system.threads import in_thread
 from ..format import messages as m
 from .memory.buffer import Buffer, FrozenBuffer
 from .memory.digests import digest_of
+from .memory.retention_io import ValuesDiffer
 from .peers.link import Link
 from .service import Service
 from .steps.restore import Restore
@@ -28,6 +29,7 @@ class WorkerConnection(contextlib.AsyncExitStack):
         self._node, self._link, self._round, self._state = service.node, link, service.round, service.round.state
         self._writes, self._loan = self.enter_context(contextlib.ExitStack()), contextlib.AsyncExitStack()
         self.push_async_exit(self._loan)
+        self._reserved: list[m.Key] = []
         self._count_workers(1)
         self.callback(self._count_workers, -1)
 
@@ -71,15 +73,21 @@ class WorkerConnection(contextlib.AsyncExitStack):
             raise m.CheckpointError("The agent has no descriptor left: raise `ulimit -n`.")
 
     async def _reserve(self, key: m.Key, size: int, frozen: FrozenBuffer | None) -> None:
-        pool = self._node.buffers
-        await self._node.await_room(key, size, is_own=True)
-        while self._node.is_allocating:  # Or the check of free memory would miss another rank's buffer.
-            await self._link.keep_waiting(self._node.changes.until(lambda: not self._node.is_allocating))
+        node, pool = self._node, self._node.buffers
+        self._round.confirmer.note_reserved(key)
+        self._reserved.append(key)
+        while node.is_allocating or not node.backpressure.admits(key, size):
+            await self._link.keep_waiting(self._await_room(key, size))
         buffer = self._writes.enter_context(pool.writing(key, size))
         buffer.frozen = frozen
         if not buffer.is_allocated:
             await self._allocate(buffer)
         await self._link.answer(m.Reserved(buffer.id, pool.living()), buffer.fds)
+
+    async def _await_room(self, key: m.Key, size: int) -> None:
+        node = self._node
+        await node.backpressure.wait(key, size)
+        await node.changes.until(lambda: not node.is_allocating)  # Or the check of free memory would miss a buffer.
 
     async def _allocate(self, buffer: Buffer) -> None:
         self._node.is_allocating = True
@@ -95,8 +103,10 @@ class WorkerConnection(contextlib.AsyncExitStack):
             buffer = self._writes.enter_context(node.buffers.writing(step.key(kind, rank), len(contents)))
             os.pwrite(buffer.fd, contents, 0)
         self._writes.close()
+        self._round.confirmer.note_committed(self._reserved)
+        self._reserved.clear()
         if (named := node.named(step)) != step:
-            node.buffers.rename(node.named)
+            node.buffers.tell(ValuesDiffer(step.version))
         elif "values" in request.small_parts:
             self._state.new_digests.add(digest_of(step, request.small_parts["values"]))
         node.note_saved(self._state, named, rank)

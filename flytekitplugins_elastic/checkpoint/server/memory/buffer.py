@@ -22,7 +22,7 @@ def require_memory(size: int) -> None:
     if size > SMALL_PART and size > (free := free_memory()) - HEADROOM:
         raise CheckpointError(
             f"A checkpoint needs {size / 2**20:,.0f} MiB more memory, and this node has "
-            f"{max(0, free) / 2**20:,.0f} MiB left. A node keeps up to three copies of replicated state, and five of "
+            f"{max(0, free) / 2**20:,.0f} MiB left. A node keeps up to three copies of replicated state, and four of "
             "its shards: raise the task's memory limit, or save less."
         )
 
@@ -35,7 +35,6 @@ class Buffer:
         self.size, self.is_allocated = 0, False
         self.key: Key | None = None
         """None while it is being written, and after a write that was cut short."""
-        self.holders = 0
         self.frozen: FrozenBuffer | None = None
         """What the part's header points into. Whoever writes the part sets it."""
         weakref.finalize(self, os.close, self.fd).atexit = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -72,6 +72,22 @@ class Census:
 
     def lost_with(self, leaving: Collection[int], step: Step) -> list[Key]:
         return [key for key in step.parts() if (nodes := self.holders_of(key)) and set(nodes) <= set(leaving)]
+
+    def second_copies(self, step: Step, node: int) -> dict[int, list[Key]]:
+        """What a node sends to which other, so that two have each ranked part of a resumed step that is not lost."""
+        placement, sent = self._placement, defaultdict(list)
+        if step.world_size == placement.world_size:
+            own = step.ranked_parts(placement.ranks_of(node))
+            return {placement.successors(node)[0]: list(filter(self.holders_of, own))}
+        keys = step.ranked_parts(range(step.world_size))
+        loads = Counter((key.kind, holder) for key in keys for holder in self.holders_of(key))
+        for key in keys:
+            if len(holders := self.holders_of(key)) == 1:
+                target = min(placement.successors(holders[0]), key=lambda other: loads[key.kind, other])
+                loads[key.kind, target] += 1
+                if holders == [node]:
+                    sent[target].append(key)
+        return dict(sent)
 
     def uploaders(self, step: Step) -> dict[Key, int]:
         """`per_rank` is left out if part of it is lost, as it may be after a change of size."""

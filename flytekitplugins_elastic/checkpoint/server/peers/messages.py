@@ -141,8 +141,31 @@ class AwaitOwnParts(Request, frozen=True):
     """Is answered once the node has what its workers resume from."""
 
 
+class NoteSaved(Request, frozen=True):
+    """Is answered once all nodes have come as far. Gives the newest of these steps that all have, if any."""
+
+    node: int
+    saved: tuple[Version, ...]
+
+
+class PlanCopy(Request, frozen=True):
+    """Gives a `CopyStatus`, once the node has saved the step. It keeps the step until the next plan."""
+
+    serial: int
+    last_copy: Version | None
+    """Two nodes have each part of that step, so older ones are no longer needed."""
+    step: Step | None
+
+
+class CopyStatus(Struct, frozen=True):
+    is_ready: bool
+    """The node has its parts of the step, and room for those of the node before."""
+    stall: float
+    """The seconds for which the last copy has kept its workers waiting."""
+
+
 class CopyParts(Request, frozen=True):
-    """Sends the node's own parts of a step to its successor."""
+    """Sends the parts that only this node has to a second one."""
 
     step: Step
 
@@ -168,10 +191,10 @@ class HeldParts(Struct, frozen=True):
     digests: list[Digest]
 
 
-class Copied(Request, frozen=True):
-    """Two nodes have each part of this step, so older ones are no longer needed."""
+class TakeOver(Request, frozen=True):
+    """The asking node is leaving. This one keeps all that it has or gets of the step until the round ends."""
 
-    step: Step
+    version: Version
 
 
 class Discard(Request, frozen=True):
@@ -269,10 +292,18 @@ class UploadFile(Request, frozen=True):
 
 
 OpeningRequest = AskOpening | Survey | Download | ScanParts
-PartRequest = Fetch | Outline | Preview | AwaitOwnParts | CopyParts | Keep | Hold | Copied | Discard
+PartRequest = Fetch | Outline | Preview | Hold | Discard
+CopyRequest = AwaitOwnParts | NoteSaved | PlanCopy | CopyParts | Keep | TakeOver
 UploadRequest = ExpectUpload | Upload | Inspect | FlushSteps | Persist
 PeerFileRequest = ListFiles | FetchFile | PullFiles | NoteKeepers | HoldFiles | UploadFile | ForgetFiles
 ComparisonRequest = Compare | CompareDigests | RequireValues
 PeerRequest = (
-    OpeningRequest | PartRequest | UploadRequest | PeerFileRequest | ComparisonRequest | FindStep | FindLastSteps
+    OpeningRequest
+    | PartRequest
+    | CopyRequest
+    | UploadRequest
+    | PeerFileRequest
+    | ComparisonRequest
+    | FindStep
+    | FindLastSteps
 )

@@ -82,11 +82,14 @@ class Team(contextlib.ExitStack):
         self.members = list(range(len(peers.nodes)))
         self._links: dict[int, Link] = {}
 
+    async def link_to(self, node: int) -> Link:
+        if node not in self._links:
+            self._links[node] = self.enter_context(await self.peers.connect(node, self._timeout))
+        return self._links[node]
+
     async def ask(self, node: int, request: Request, answer_type: Any = None) -> Any:
         with self.peers.naming(node):
-            if node not in self._links:
-                self._links[node] = self.enter_context(await self.peers.connect(node, self._timeout))
-            return await self._links[node].ask(request, answer_type)
+            return await (await self.link_to(node)).ask(request, answer_type)
 
     async def ask_all(self, request: Request, answer_type: Any = None) -> dict[int, Any]:
         answers = await together(self.ask(node, request, answer_type) for node in self.members)

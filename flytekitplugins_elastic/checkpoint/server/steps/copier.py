@@ -1,78 +1,72 @@
-"""Gives what only one node holds a second copy: in the background, and at once when the node is evicted.
-
-The first node drives one copy at a time, always of its newest step. Every node sends its parts to its successor
-(`CopyParts`), shows that it still has them (`Hold`), and only then lets go of the step before (`Copied`).
-"""
+"""A node's part in giving what only one node holds a second copy: in the background, and at once when it is evicted."""
 
 from __future__ import annotations
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 
 from ....system.log import logger
+from ....system.threads import together
 from ...format.messages import CheckpointError, Key, Step
 from ..file_sharing import FileSharing
+from ..memory import room
 from ..memory.placement import Census
+from ..memory.retention_io import Planned
 from ..node import NodeCheckpoints, RoundState
 from ..peers.link import Link
-from ..peers.messages import AwaitOwnParts, Copied, CopyParts, HeldParts, Hold, Keep
-from ..peers.team import RETRY_PAUSE, SHORT_TIMEOUT, Team
+from ..peers.messages import CopyStatus, Keep, PlanCopy, TakeOver, keys_in
+from ..peers.team import SHORT_TIMEOUT, Team
 from .holds import hold_newest
 
-QUIET_TROUBLE = 3.0
-"""A lost node ends its round sooner than this, and is reported as that."""
-OWN_PARTS_PATIENCE = 30.0
+
+async def follow_plan(node: NodeCheckpoints, current: RoundState, plan: PlanCopy) -> CopyStatus:
+    pool, step, stall = node.buffers, plan.step, node.backpressure.take_stall()
+    if step and node.is_leaving:
+        raise CheckpointError("a node is leaving")
+    pool.tell(Planned(plan.serial, plan.last_copy, step.version if step else None))
+    if step is None or not room.can_copy(pool.state, node.named(step)):
+        return CopyStatus(False, stall)
+    if _is_resumed(current, step):
+        keys = [key for keys in _transfers(current, step).values() for key in keys]
+        return CopyStatus(all(map(pool.find, [Key(step, "state"), *keys])), stall)
+    await node.changes.until(lambda: current.has_reached(step) or step.version in current.refused or current.is_over)
+    return CopyStatus(room.has_own_parts(pool.state, node.named(step)), stall)
 
 
-async def copy_steps(node: NodeCheckpoints, current: RoundState) -> None:
-    """On the first node."""
-    copied: Step | None = None
+async def send_own_parts(node: NodeCheckpoints, current: RoundState, step: Step, team: Team) -> None:
+    def is_wanted() -> bool:
+        return not node.is_leaving or current.complete == step
 
-    def has_news() -> bool:
-        return current.complete not in (None, copied) and bool(current.complete and current.complete.has_ranked_parts)
+    async def send(target: int, keys: list[Key]) -> None:
+        with current.peers.naming(target):
+            await _send(node, keys, await team.link_to(target), is_wanted)
 
-    async def copy_while_there_is_news() -> None:
-        nonlocal copied
-        await node.changes.until(has_news)
-        with Team(current.peers, SHORT_TIMEOUT) as team:
-            streak.begin()
-            await team.ask_all(AwaitOwnParts())  # Workers are waiting for those, which need the same links.
-            while await node.changes.until(has_news) and (step := current.complete):
-                streak.begin()
-                await team.ask_all(CopyParts(step))
-                nodes = await team.ask_all(Hold(step), HeldParts)
-                census = Census(current.peers.placement, {member: dict(held.sizes) for member, held in nodes.items()})
-                if not census.is_complete(step, copies=2):
-                    raise CheckpointError("later saves took the step's place before it was copied")
-                await team.ask_all(Copied(step))
-                logger.debug("step %d is on two nodes", step.version.step)
-                copied = step
-                streak.end()
-
-    streak = _Streak()
-    await streak.keep_trying(copy_while_there_is_news)
-
-
-async def send_own_parts(node: NodeCheckpoints, current: RoundState, step: Step, link: Link) -> None:
-    node.buffers.copying = step
-    if not await node.changes.until(lambda: current.has_reached(step), OWN_PARTS_PATIENCE):
-        raise CheckpointError(f"node {current.peers.own} has not saved step {step.version.step} on all its ranks")
     async with current.sending:  # An evicted node needs its link for the last step.
-        keys = step.ranked_parts(current.peers.own_ranks)
-        await _send(node, keys, link, lambda: not node.is_leaving or current.complete == step)
+        await together(send(*transfer) for transfer in _transfers(current, step).items())
+
+
+def _is_resumed(current: RoundState, step: Step) -> bool:
+    return bool(current.opening and current.opening.resume and current.opening.resume.step == step)
+
+
+def _transfers(current: RoundState, step: Step) -> dict[int, list[Key]]:
+    peers = current.peers
+    if current.opening and _is_resumed(current, step):
+        census = Census(peers.placement, dict(enumerate(map(keys_in, current.opening.holdings))))
+        return census.second_copies(step, peers.own)
+    return {peers.successors[0]: step.ranked_parts(peers.own_ranks)}
 
 
 async def keep_part(node: NodeCheckpoints, request: Keep, link: Link) -> None:
     current, key = node.round, request.key
     if current and current.opening and not current.has_own_parts:  # It may be on its way already.
         await link.keep_waiting(node.changes.until(lambda: current.has_own_parts or current.is_over))
-    await node.await_room(key, request.size, is_own := key.kind == "state")
+    while not (node.buffers.find(key) or node.backpressure.admits(key, request.size)):
+        await link.keep_waiting(node.backpressure.wait(key, request.size))
     if node.is_leaving:
         raise CheckpointError("a node is leaving")
     if node.buffers.find(key):
         return await link.answer(False)
-    with node.buffers.writing(key, request.size, is_own) as buffer:
+    with node.buffers.writing(key, request.size) as buffer:
         await link.answer(True)
         await link.receive_contents(buffer.fd, request.size)
     await link.answer()
@@ -91,6 +85,7 @@ async def hand_over(node: NodeCheckpoints, current: RoundState, files: FileShari
                 if not staying:
                     return held is not None and len(held.nodes) > 1
                 if held:
+                    await together(team.ask(member, TakeOver(held.step.version)) for member in staying)
                     lost = held.census.lost_with(set(held.nodes) - set(staying), held.step)
                     async with current.sending, peers.link(staying[0], SHORT_TIMEOUT) as link:
                         await _send(node, filter(node.buffers.find, lost), link)
@@ -115,33 +110,3 @@ async def _send(
         if await link.ask(Keep(key, size), bool):
             await link.send_contents(buffer.fd, size, lambda: buffer.key == key and is_wanted())  # noqa: B023
             await link.await_answer()
-
-
-class _Streak:
-    """Of copies that fail. It gets one warning, and one line when it is over."""
-
-    def __init__(self) -> None:
-        self._since: float | None = None
-        self._has_warned = False
-
-    @property
-    def is_on(self) -> bool:
-        return self._since is not None
-
-    def begin(self) -> None:
-        self._since = self._since or time.monotonic()
-
-    def end(self) -> None:
-        if self._has_warned:
-            logger.info("shards and per_rank are being copied again")
-        self._since, self._has_warned = None, False
-
-    async def keep_trying(self, copy: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            try:
-                await copy()
-            except CheckpointError as error:
-                if self._since and time.monotonic() - self._since > QUIET_TROUBLE and not self._has_warned:
-                    logger.warning("cannot copy shards and per_rank to a second node, and will keep trying: %s", error)
-                    self._has_warned = True
-            await asyncio.sleep(RETRY_PAUSE)

@@ -13,6 +13,7 @@ from ..blob.store import patiently
 from ..files import up_to_date
 from ..memory.digests import differing, digests_in
 from ..memory.placement import Census, Placement
+from ..memory.retention_io import Opened, Surveyed
 from ..node import NodeCheckpoints, RoundState, Tier
 from ..peers.messages import Divergence, Download, Opening, RequireValues, Stock, Survey, holdings_of, keys_in
 from ..peers.team import Team
@@ -21,7 +22,8 @@ from .divergence import find_diverged
 
 
 def take_stock(node: NodeCheckpoints, current: RoundState) -> Stock:
-    node.buffers.is_frozen = current.opening is None
+    if current.opening is None:
+        node.buffers.tell(Surveyed())
     is_current, holdings = node.current_at == current.serial, holdings_of(node.buffers.parts())
     digests = digests_in(node.buffers)
     return Stock(holdings, is_current, node.generation, node.base, node.maybe_stored, node.files.stock(), digests)
@@ -69,7 +71,7 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
         generation=max(last_generation + 1, current.serial + max(stock.base for stock in stocks.values())),
         resume=Resume(step, has_per_rank and step.world_size == placement.world_size) if step else None,
         holdings=[holdings_of(key for key in keys if key.step == step) for keys in parts.values()],
-        copied=copied if copied and not found and copied.world_size == placement.world_size else None,
+        copied=None if found else copied,
         folder=found.folder if found else None,
         divergence=divergence or search.divergence,
         maybe_stored=maybe_stored if found or not search.has_run else search.after,
@@ -80,12 +82,10 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
 
 
 def adopt(node: NodeCheckpoints, current: RoundState, opening: Opening) -> None:
-    pool, placement = node.buffers, current.peers.placement
-    step = opening.resume.step if opening.resume else None
-    kept = [each for each in (step, opening.copied) if each]
-    pool.discard({key.step for key in pool.parts()} - set(kept))
-    pool.sweep(placement.kept_ranks(current.peers.own), placement.world_size, kept)
-    pool.complete, pool.copying, pool.copied, pool.is_frozen = step, None, opening.copied or step, False
+    placement, step = current.peers.placement, opening.resume.step if opening.resume else None
+    resumed, copied = (each.version if each else None for each in (step, opening.copied))
+    node.buffers.tell(Opened(placement, current.peers.own, resumed, copied))
+    node.backpressure.begin_round()
     node.generation, node.base, node.current_at = (
         opening.generation,
         opening.generation - current.serial,
