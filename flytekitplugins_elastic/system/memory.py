@@ -14,7 +14,10 @@ from typing import Any
 
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
 _HUGE_PAGE, _COLLAPSE_STEP = 2 << 20, 16 << 20
-_libc = ctypes.CDLL(None)
+_MAP_FIXED = 0x10
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+_libc.mmap.restype = ctypes.c_void_p
 
 
 def memory_file(name: str) -> int:
@@ -38,13 +41,45 @@ def populate(spans: Iterable[tuple[int, int]]) -> None:
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_POPULATE_WRITE)
 
 
-def map_file(fd: int, size: int, offset: int = 0) -> mmap.mmap:
+def map_file(fd: int, size: int, offset: int = 0) -> memoryview:
     """All at once, which is several times faster than a fault for each page. `MAP_POPULATE` would hold the GIL."""
-    memory = mmap.mmap(fd, size, offset=offset)
-    if sys.platform == "linux":
-        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_READ)
+    _advise(memory := map_lazily(fd, size, offset), _MADV_POPULATE_READ)
     return memory
+
+
+def map_lazily(fd: int, size: int, offset: int = 0) -> memoryview:
+    """At an address where the file's huge pages can be mapped whole, which `mmap` would not pick by itself."""
+    if offset + size > os.fstat(fd).st_size:
+        raise ValueError(f"the file ends before byte {offset + size}")
+    room = memoryview(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE))
+    memory = room[(offset - _address_of(room)) % _HUGE_PAGE :][:size]
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if _libc.mmap(address := _address_of(memory), size, access, flags, fd, offset) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory
+
+
+def use_huge_pages(fd: int, offset: int, size: int) -> None:
+    """Allocates the huge pages that lie within that part of a memory file, and keeps what it holds.
+
+    They cost less than small ones to fill, and next to nothing to map. Before Linux 6.1, or with no huge page to be
+    had, this does no harm.
+    """
+    start, end = offset + -offset % _HUGE_PAGE, (offset + size) // _HUGE_PAGE * _HUGE_PAGE
+    for piece in range(start, end, _COLLAPSE_STEP):
+        memory = map_lazily(fd, min(_COLLAPSE_STEP, end - piece), piece)
+        for page in range(0, len(memory), _HUGE_PAGE):  # The kernel passes over one that is all hole.
+            _advise(memory[page : page + 1], _MADV_POPULATE_READ)
+        _advise(memory, _MADV_COLLAPSE)
+
+
+def _advise(memory: memoryview, advice: int) -> None:
+    if sys.platform == "linux":
+        _libc.madvise(ctypes.c_void_p(_address_of(memory)), ctypes.c_size_t(len(memory)), advice)
+
+
+def _address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def move_heap_to_huge_pages(should_stop: Callable[[], bool]) -> bool:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import io
 import json
 import math
-import mmap
 import os
 import struct
 import weakref
@@ -20,7 +19,17 @@ import torch
 import xxhash
 
 from ...system import cuda
-from ...system.memory import OwnOffset, is_same_memory, map_file, memory_at, memory_file, populate, read_into
+from ...system.memory import (
+    OwnOffset,
+    is_same_memory,
+    map_file,
+    map_lazily,
+    memory_at,
+    memory_file,
+    populate,
+    read_into,
+    use_huge_pages,
+)
 from .builder import Builder
 from .cow import address_of
 from .leaves import dtype_named
@@ -140,7 +149,7 @@ class Scratch(Target):
 
     def to_bytes(self, packed: Packed) -> bytes:
         self.write_tensors(packed)
-        return self._memory[: packed.layout.end] + packed.header
+        return b"".join([self._memory[: packed.layout.end], packed.header])
 
 
 class FrozenFile:
@@ -149,7 +158,7 @@ class FrozenFile:
     def __init__(self, name: str, fd: int) -> None:
         self.name, self.fd, self.size = name, os.dup(fd), os.fstat(fd).st_size
         weakref.finalize(self, os.close, self.fd).atexit = False
-        self.memory = mmap.mmap(fd, self.size)
+        self.memory = map_lazily(fd, self.size)
         self._start = torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr()
 
     @classmethod
@@ -158,8 +167,9 @@ class FrozenFile:
         packed = Packed(_Tensors(None, tensors))
         with open(memory_file("frozen"), "rb+") as file:
             file.truncate(packed.size)
+            use_huge_pages(file.fileno(), 0, packed.size)
             Target(file.fileno(), may_pin=False).write(packed)
-            name = xxhash.xxh3_128_hexdigest(map_file(file.fileno(), packed.size))  # type: ignore[arg-type]
+            name = xxhash.xxh3_128_hexdigest(map_file(file.fileno(), packed.size))
             return cls(name, file.fileno()), [offset for _, _, offset, _ in packed.layout.entries]
 
     def view(self, offset: int, like: torch.Tensor) -> torch.Tensor:
@@ -243,7 +253,7 @@ def _given(frozen: FrozenFile | None) -> FrozenFile:
     return frozen
 
 
-def _view(memory: mmap.mmap, entry: _Entry) -> torch.Tensor:
+def _view(memory: memoryview, entry: _Entry) -> torch.Tensor:
     dtype, shape, offset, _ = entry
     if not (count := math.prod(shape)):
         return torch.empty(shape, dtype=dtype, device="cpu")
