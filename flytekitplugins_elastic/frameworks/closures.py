@@ -56,6 +56,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__, value.__self__]
     if isinstance(value, type | ModuleType | torch.nn.Module) or _package_of(type(value)) in _NO_MEMORY:
         return []
+    if "transformers" in map(_package_of, type(value).__mro__):  # A program's own tokenizer or Trainer.
+        return []
     attributes = dict(getattr(value, "__dict__", ()))
     parts = [each for name, each in attributes.items() if name not in ("trainer", "_trainer")]
     if isinstance(value, FunctionType):

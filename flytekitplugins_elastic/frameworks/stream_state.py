@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,9 @@ from torch.utils.data import IterableDataset
 from ..checkpoint.format.classes import is_stateful
 from . import generators, ranks
 from .patches import class_names
+
+_MOST_BYTES = 64 << 20
+"""Over all ranks, since each save gives every rank the positions of all."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,12 @@ class StreamState:
 
     def take(self) -> bytes | NoState:
         try:
-            return ranks.pack(self._dataset.state_dict())
+            state = ranks.pack(self._dataset.state_dict())
         except Exception as error:  # Some need arguments, or hold what a checkpoint cannot. Training does not need it.
             return NoState(f"its state_dict could not be saved ({type(error).__name__}: {error})")
+        if len(state) * int(os.environ.get("WORLD_SIZE", 1)) > _MOST_BYTES:
+            return NoState(f"its state of {len(state) >> 10} KiB is too large to save for each rank at every step")
+        return state
 
     def load(self, state: bytes) -> None:
         self._was_loaded = True

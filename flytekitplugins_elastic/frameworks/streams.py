@@ -135,7 +135,7 @@ class MarkedStream:
         self, reopen: Callable[[Marks | None], Iterator[Any]], batch: int, place: dict[str, Any] | None
     ) -> Iterator[Any]:
         """`place` is None if it is of other data, as after a change in the number of ranks that each read a part."""
-        place = place or {"reason": "the saved position is of another number of ranks, or of an older release"}
+        place = place or {"reason": "the checkpoint has no state of it for this number of ranks"}
         marks, reason = place.get("marks"), place.get("reason")
         if marks and (len(marks["readers"]) != self._readers or marks["batch"] >= batch):
             marks, reason = None, "the number of ranks or of the loader's workers has changed"
