@@ -121,10 +121,11 @@ def test_the_readmes_fine_tune_goes_on_while_a_node_comes_and_goes(tmp_path):
 
     # A folder of that name comes before the hub's model. Dropout's draws would depend on the number of nodes.
     small_model(folder := tmp_path / "distilbert/distilgpt2", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
-    before, expected = load_file(folder / "model.safetensors"), load_file(fine_tune(tmp_path)[1])
+    code = BLOCKS["README-0"].replace('"1:4"', '"1:2"')  # A full job waits for no last call.
+    before, expected = load_file(folder / "model.safetensors"), load_file(fine_tune(tmp_path, code)[1])
     assert before.keys() == expected.keys()
 
-    code = WAIT_FOR_A_CHANGE + BLOCKS["README-0"].replace('"1:4"', '"1:2"')  # A full job waits for no last call.
+    code = WAIT_FOR_A_CHANGE + code
     with programs.Program(programs.write(tmp_path / "workflow.py", code, ""), cwd=tmp_path) as first:
         *variables, _, script = shlex.split(first.read_until("to add a node, run: ").partition("run: ")[2])
         first.read_until("1 wait after 3 steps")
@@ -134,7 +135,7 @@ def test_the_readmes_fine_tune_goes_on_while_a_node_comes_and_goes(tmp_path):
     assert re.search(r"(?s)2 workers on 2 nodes.*resuming from step [1-3].*is gone.*resuming from step [1-7]", output)
     name = "transformer.wte.weight"
     learnt, error = expected[name] - before[name], expected[name] - load_file(model_file(output))[name]
-    assert error.norm() < learnt.norm() / 2  # Not closer, since the global batch follows the nodes.
+    assert error.norm() < learnt.norm() / 1000
 
 
 @pytest.mark.trainers

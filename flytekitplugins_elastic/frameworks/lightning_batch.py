@@ -70,7 +70,8 @@ class HeldBatch:
         earlier = [MicroBatch(self._transfer(batch), weight) for batch, weight in self._position.earlier]
         closures = [make_closure(arguments | {"batch": batch}, *more) for batch, _ in earlier]
         for closure in [*closures, last][1:]:
-            closure._zero_grad_fn = None
+            if closure._zero_grad_fn:  # Only the first pass clears the last step's gradients.
+                closure._zero_grad_fn = None
 
         def train_all(train_the_last: Method) -> Any:
             for each, closure in zip(earlier, closures, strict=True):

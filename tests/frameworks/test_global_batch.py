@@ -21,6 +21,7 @@ CASES = {
     "lightning": ("lightning", {}),
     "own loop": ("own", {}),
     "transformers, FSDP2": ("transformers", {"variant": "FSDP2"}),
+    "transformers, SFT": ("transformers", {"variant": "SFT"}),
     "transformers, a mean loss": ("transformers", {"variant": "mean", "gradient_accumulation_steps": 1}),
     "transformers, each rank's tokens": ("transformers", {"average_tokens_across_devices": False}),
     "transformers, a stream": ("transformers", {"variant": "stream", "max_steps": 7}),
@@ -101,7 +102,7 @@ def test_a_run_that_an_older_release_stored_goes_on_with_the_held_batch(library,
 @pytest.mark.parametrize("library", ["lightning", "transformers"])
 def test_kills_change_nothing_while_the_batch_is_held(library, base, tmp_path, capfd):
     """On two of three ranks, with dropout and random loading. A step has three passes, and the last has two."""
-    options = json.dumps({"size": 26} | ({"base": base} if library == "transformers" else {}))
+    options = json.dumps({"size": 30} | ({"base": base} if library == "transformers" else {}))
     task = trainers.train.with_config(forked(library, "2:3", max_restarts=3))
     expected = task(folder=str(tmp_path), library=library, options=options)
     for name in ("2-1-worker", "3-0-worker", "5-1-worker"):

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from flytekitplugins_elastic import ElasticSampler, progress
+from flytekitplugins_elastic import ElasticSampler, progress, resumable
+from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import lightning_batch, transformers_batch
 from flytekitplugins_elastic.frameworks.share import Share
 
@@ -107,3 +108,32 @@ def test_a_sampler_says_when_its_batch_has_changed(monkeypatch):
         sampler.advance(samples)
         state = sampler.state_dict()
     assert said == ["the global batch has changed from 12 to 6 samples in each step"]
+
+
+def test_a_global_batch_is_refused_beside_a_scheduler_that_steps_for_each_rank(monkeypatch):
+    from accelerate import Accelerator
+
+    for name, value in (("FLYTE_ELASTIC_MIN_NODES", "1"), ("FLYTE_ELASTIC_MAX_NODES", "4"), ("GROUP_WORLD_SIZE", "1")):
+        monkeypatch.setenv(name, value)
+    sampler, optimizer = ElasticSampler(range(8), global_batch=8), torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    assert [len(batch) for batch, _ in next(sampler.steps())] == [2] * 4, "a rank's part at the maximum of nnodes"
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    accelerator = Accelerator(cpu=True)
+    resumable(accelerator)
+    with pytest.raises(SetupError, match="step_scheduler_with_optimizer=False"):
+        accelerator.prepare(optimizer, schedule)
+
+
+def test_a_prepared_loader_says_when_its_batch_has_changed(monkeypatch):
+    from accelerate import Accelerator
+
+    def state_with(batch_size):
+        accelerator = Accelerator(cpu=True)
+        accelerator.prepare(DataLoader(range(8), batch_size))
+        return resumable(accelerator)
+
+    said = []
+    monkeypatch.setattr(progress, "_on_verdict", lambda kind, step, text: said.append(text))
+    for batch_size in (4, 2):
+        state_with(batch_size).load_state_dict(state_with(4).state_dict())
+    assert said == ["the global batch has changed from 4 to 2 samples in each batch of the loader"]

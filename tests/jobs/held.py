@@ -62,7 +62,8 @@ def with_transformers(prepare, at_step, variant="", **arguments):
             return model(**inputs).loss
 
     transformers.set_seed(0)
-    sizes = {"vocab_size": 50, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    # Two ranks and three divide these. With uneven shards, plain FSDP2 here gives other gradients than DDP does.
+    sizes = {"vocab_size": 54, "n_positions": 6, "n_embd": 12, "n_layer": 1, "n_head": 1}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
     model, folder = transformers.GPT2LMHeadModel(config), tempfile.mkdtemp(dir=".")
     if variant == "FSDP2":
@@ -84,16 +85,31 @@ def with_transformers(prepare, at_step, variant="", **arguments):
         "use_cpu": True,
         "disable_tqdm": True,
     }
-    trainer = (MeanLoss if variant == "mean" else transformers.Trainer)(
-        model,
-        transformers.TrainingArguments(folder, **defaults | arguments),
-        train_dataset=Stream() if variant == "stream" else Tokens(),
-        callbacks=[Watch],
-    )
+    if variant == "SFT":
+        trainer = fine_tuner(model, folder, defaults | arguments)
+    else:
+        kind, args = MeanLoss if variant == "mean" else transformers.Trainer, defaults | arguments
+        dataset = Stream() if variant == "stream" else Tokens()
+        trainer = kind(model, transformers.TrainingArguments(folder, **args), train_dataset=dataset)
+    trainer.add_callback(Watch)
     prepare(trainer).train()
     keys = "step", "epoch", "loss", "learning_rate", "num_input_tokens_seen"
     logs = [entry[key] for entry in trainer.state.log_history if "loss" in entry for key in keys]
     return {"weights": weights_of(model), "steps": trainer.state.global_step, "logs": logs}
+
+
+def fine_tuner(model, folder, arguments):
+    """TRL's, which gathers its metrics from all ranks in every pass."""
+    import datasets
+    import tokenizers
+    import transformers
+    import trl
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end")
+    rows = [{"input_ids": Tokens()[index]["input_ids"][: 2 + index % 5].tolist()} for index in range(SIZE)]
+    args = trl.SFTConfig(folder, **arguments | {"bf16": False, "include_num_input_tokens_seen": "non_padding"})
+    return trl.SFTTrainer(model, args, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer)
 
 
 def with_lightning(prepare, at_step, variant="", loader=None, **arguments):
