@@ -4,7 +4,21 @@ import argparse
 import subprocess
 import sys
 
-SUITES = ("real", "launch", "run", "metrics", "trace", "nodes", "scale", "checkpoints", "shards", "goodput", "trainers")
+SUITES = (
+    "real",
+    "standby",
+    "launch",
+    "run",
+    "metrics",
+    "trace",
+    "nodes",
+    "scale",
+    "checkpoints",
+    "peers",
+    "shards",
+    "goodput",
+    "trainers",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")

@@ -89,28 +89,6 @@ def in_turns(repeats: int, *measures: Callable[[], float]) -> list[float]:
     ]
 
 
-def raw_socket(sender: Node, size: int) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        sender.call("send_raw", listener.getsockname()[1], size)
-        with listener.accept()[0] as connection:
-
-            def receive() -> torch.Tensor:
-                connection.send(b"!")
-                view = memoryview((target := torch.empty(size, dtype=torch.uint8)).numpy())
-                while view:
-                    view = view[connection.recv_into(view) :]
-                return target
-
-            return timed(receive, size)
-
-
-def from_peer(holder: Node, size: int) -> float:
-    with contextlib.closing(Node()) as empty:
-        offers = empty.offer(), holder.offer()
-        holder.call("begin_round", number := next(holder.rounds), 1, offers)
-        return timed(lambda: empty.enter(number, *offers).load(None), 2 * size)
-
-
 def async_save(state: dict) -> float:
     with tempfile.TemporaryDirectory() as folder:
         pending = []
@@ -146,13 +124,11 @@ def measure(size: int, count: int, device: str, repeats: int) -> None:
             lambda: timed(lambda: session.load(None), size),
             lambda: timed(lambda: [t.clone() for t in reused], size),
         )
-        peer, raw = in_turns(2 * repeats - 1, lambda: from_peer(node, size), lambda: raw_socket(node, size))
     print(
         f"{size // MIB} MiB in {count} tensors on {device}, using {extra:.2f}x that much memory\n"
         f"  save {1000 * ours:6.1f} ms = {ours / plain:.2f}x a copy into reused memory ({1000 * plain:.1f} ms); "
         f"torch.save {1000 * others[0]:.0f} ms, dcp.async_save {1000 * others[1]:.0f} ms\n"
-        f"  load {1000 * load:6.1f} ms = {load / clone:.2f}x a copy into new memory ({1000 * clone:.1f} ms)\n"
-        f"  peer {1000 * peer:6.1f} ms = {peer / raw:.2f}x a raw socket into new memory ({1000 * raw:.1f} ms)",
+        f"  load {1000 * load:6.1f} ms = {load / clone:.2f}x a copy into new memory ({1000 * clone:.1f} ms)",
         flush=True,
     )
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 from checkpoint_servers import Cluster, in_folder, loaded_steps, on_loop, save, wait_until_copied
 
-from flytekitplugins_elastic.checkpoint.format import layout
 from flytekitplugins_elastic.checkpoint.format.messages import (
     SMALL_PART,
     Key,
@@ -20,7 +19,6 @@ from flytekitplugins_elastic.checkpoint.format.messages import (
     Step,
     Version,
 )
-from flytekitplugins_elastic.checkpoint.format.tree import Flat
 from flytekitplugins_elastic.checkpoint.server.memory.buffer import Buffer
 from flytekitplugins_elastic.checkpoint.server.peers.link import Link
 
@@ -129,27 +127,6 @@ def test_a_new_and_empty_rank_0_gets_the_newest_step(cluster):
     ranks = cluster.start_round(cluster.new_node(), behind, ahead)
     assert loaded_steps(ranks) == [2] * 6
     assert torch.equal(ranks[0].load(None)["weights"], torch.arange(3_000_000))
-
-
-@pytest.mark.parametrize(
-    ("previewed", "fits"),
-    [
-        ([torch.zeros(9), torch.arange(70), "sent"], True),
-        ([torch.zeros(9), torch.arange(70), "other"], False),
-        ([torch.zeros(5)], False),
-    ],
-)
-def test_the_part_that_arrives_counts_and_not_its_preview(previewed, fits):
-    def stored(state):
-        buffer = Buffer().resize((packed := layout.Packed(Flat(state))).size)
-        layout.Target(buffer.fd).write(packed)
-        return buffer
-
-    expected, sent = stored(previewed), stored([torch.ones(9), torch.arange(70) + 1, "sent"])
-    ahead = layout.BlankValue(layout.read_header(expected.fd))
-    ones, numbers, word = layout.read_copy(sent.fd, ahead)
-    assert (ones.tolist(), numbers.tolist(), word) == ([1] * 9, list(range(1, 71)), "sent")
-    assert (ones is ahead.fill(expected.fd)[0]) == fits, "tensors made ahead are used where they fit, and only there"
 
 
 def test_a_step_is_complete_only_with_every_ranks_own_state(cluster):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..format.builder import Builder, Path, attribute_path, item_path, path_text
 from ..format.cow import address_of
 from ..format.modules import bare_name, meet, unwrap
 from ..format.tree import MAPPINGS, SEQUENCES
+from .loan import GuardedViews
 
 _TENSOR_TAGS = ("tensor", "sparse", "dtensor")
 
@@ -28,9 +29,9 @@ class Filler(Builder):
     Call `fill`, then load the pieces of `dtensors`, then call `finish`.
     """
 
-    def __init__(self, views: Sequence[torch.Tensor], is_source: bool, copy: Copy = torch.Tensor.copy_) -> None:
+    def __init__(self, views: GuardedViews, is_source: bool, copy: Copy) -> None:
         super().__init__(views)
-        self._copy = copy
+        self._shape_of, self._copy = views.shape_and_dtype, copy
         self.dtensors: dict[int, torch.Tensor] = {}
         self.homeless: list[Path] = []
         """Saved tensors that `into` had no place for."""
@@ -220,9 +221,10 @@ class Filler(Builder):
         for number, state in self._items(self._items(node, path).get("state"), path).items():
             for name, item in self._items(state, path).items() if number in parameters else ():
                 if tag_of(item) in ("tensor", "dtensor") and name not in states.setdefault(number, {}):
-                    saved = sharded_of(item) if item[0] == "dtensor" else self.tensors[item[0]]
-                    if saved.shape == parameters[number].shape and name != "step":
-                        states[number][name] = torch.empty_like(parameters[number], dtype=saved.dtype)
+                    saved = sharded_of(item) if item[0] == "dtensor" else None
+                    shape, dtype = (saved.shape, saved.dtype) if saved else self._shape_of(item[0])
+                    if shape == parameters[number].shape and name != "step":
+                        states[number][name] = torch.empty_like(parameters[number], dtype=dtype)
         return places | {"state": states}
 
     def _items(self, node: Any, path: Path) -> dict[Any, Any]:

@@ -74,6 +74,9 @@ class FrozenTensors:
             self._watched[_place(own)] = _Watched(cow.mark(own), offset=offset, is_steady=True)
         return own
 
+    def forget(self) -> None:
+        self.file, self._watched = None, {}
+
     def _check(self, present: dict[_Place, torch.Tensor], step: int) -> None:
         untrained = _untrained() if self._step is None and not self.file and _size(present) >= WORTH_A_FILE else ()
         before, self._watched = self._watched, {}

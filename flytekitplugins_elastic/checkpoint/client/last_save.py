@@ -54,7 +54,7 @@ class LastSave:
 
     def _agree(self) -> None:
         counter, calls, self._calls = own_counter(), self._calls, 0
-        if counter is None or collectives.world_size() != int(os.environ["WORLD_SIZE"]):
+        if counter is None or collectives.world_size() != int(os.environ.get("WORLD_SIZE", 1)):
             return  # Nobody asks outside a job, and without a process group the ranks cannot agree.
         counter.last_save_state, last, self._polled_at = LastSaveState.OFFERED, self._polled_at, time.monotonic()
         if last is not None:  # The step that a worker starts from is saved already, or needs no saving.

@@ -13,11 +13,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ...system.log import logger
 from ..format import classes, layout
 from ..format.builder import Builder, Path, path_text, tag_of
-from ..format.messages import Borrow, CheckpointError, Key, Kind, Outline, Preview, Release, Resume
+from ..format.messages import Borrow, CheckpointError, Key, Kind, Lent, Outline, Release, Resume
 from ..format.tree import MAPPINGS
 from .connection import Client
 from .filler import Filler, only_keys
 from .frozen import FrozenTensors
+from .loan import GuardedViews, Loan
 from .small_values import SmallValues, differences
 
 
@@ -51,10 +52,13 @@ class Reader:
         self, key: Key, into: Any, name: str, select: Callable[[Any], Any] | None, kind: type[Filler] = Filler
     ) -> tuple[Any, Filler]:
         values = self._own_values(into) if key.kind == "state" and self._has_values else None
-        with self._borrowed(key) as (fd, file), torch.no_grad():
-            skeleton, views = values.put_into(*layout.read_views(fd, file)) if values else layout.read_views(fd, file)
-            frozen = FrozenTensors() if self._frozen is None else self._frozen[key.kind]
-            filler = kind(views, self._is_source, partial(frozen.restore, file=None if self._is_source else file))
+        frozen = FrozenTensors() if self._frozen is None else self._frozen[key.kind]
+        with self._borrowed(key) as loan, torch.no_grad(), _once_whole(frozen, loan):
+            skeleton, views = loan.read_views()
+            if values:
+                skeleton, views = values.put_into(skeleton, GuardedViews(loan, views)), [*views, *values.tensors]
+            copy = partial(frozen.restore, file=None if self._is_source else loan.frozen)
+            filler = kind(GuardedViews(loan, views), self._is_source, copy)
             state = filler.fill(select(skeleton) if select else skeleton, into, (name,))
         if filler.dtensors:
             from .sharded import load_pieces
@@ -67,10 +71,10 @@ class Reader:
         return self._client.ask(Outline(Key(self._step, "shard", rank), self._folder), Any)
 
     @contextlib.contextmanager
-    def pieces(self, rank: int) -> Iterator[Any]:
-        with self._borrowed(Key(self._step, "shard", rank)) as files:
-            skeleton, views = layout.read_views(*files)
-            yield Builder(views).build(skeleton, ("shard",))
+    def pieces(self, rank: int) -> Iterator[tuple[Any, Loan]]:
+        with self._borrowed(Key(self._step, "shard", rank)) as loan:
+            skeleton, views = loan.read_views()
+            yield Builder(views).build(skeleton, ("shard",)), loan
 
     @property
     def _has_values(self) -> bool:
@@ -100,23 +104,35 @@ class Reader:
         return first
 
     def _values_of(self, rank: int) -> SmallValues:
-        with self._borrowed(Key(self._step, "values", rank)) as files:
-            skeleton, views = layout.read_views(*files)
+        with self._borrowed(Key(self._step, "values", rank)) as loan:
+            skeleton, views = loan.read_views()
+            loan.await_views(views)
             copies = {id(view): view.clone() for view in views}  # Tied tensors have one view.
             return SmallValues(skeleton, [copies[id(view)] for view in views])
 
     def _copy_of(self, key: Key, name: str) -> Any:
-        header = None if self._folder else self._client.ask(Preview(key), str | None)
-        expected = layout.BlankValue(header) if header else None
-        with self._borrowed(key) as (fd, file):
-            return layout.read_copy(fd, expected, name, file)
+        with self._borrowed(key) as loan:
+            return layout.read_copy(loan.fd, name, loan.frozen, lambda span: loan.await_spans([span]))
 
     @contextlib.contextmanager
-    def _borrowed(self, key: Key) -> Iterator[tuple[int, layout.FrozenFile | None]]:
+    def _borrowed(self, key: Key) -> Iterator[Loan]:
         with self._client.conversation() as server:
-            frozen = server.ask(Borrow(key, self._folder), str | None)
-            yield server.fds[0], layout.FrozenFile(frozen, server.fds[1]) if frozen else None
+            with contextlib.closing(Loan(server, server.ask(Borrow(key, self._folder), Lent))) as loan:
+                yield loan
             server.ask(Release())
+
+
+@contextlib.contextmanager
+def _once_whole(frozen: FrozenTensors, loan: Loan) -> Iterator[None]:
+    """A frozen file that the worker keeps goes into its next save, so it keeps none that has not wholly arrived."""
+    try:
+        yield
+        if frozen.file is loan.frozen:
+            loan.await_frozen()
+    except BaseException:
+        if frozen.file is loan.frozen:
+            frozen.forget()
+        raise
 
 
 def wanted_keys(keys: Container[Any], node: Any) -> Any:

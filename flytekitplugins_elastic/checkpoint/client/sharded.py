@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -14,6 +15,10 @@ from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 from ..format.spans import Span
+from .loan import Loan
+
+BATCH = 64 << 20
+"""So much is asked for at once, and copied while a peer may be sending more."""
 
 _extents: dict[tuple[Any, ...], tuple[list[int], list[int]]] = {}
 """torch takes longer to work one out than to copy the piece."""
@@ -23,7 +28,8 @@ class Shards(Protocol):
     def outline(self, rank: int) -> Any:
         """As `pieces`, with a shape for each tensor."""
 
-    def pieces(self, rank: int) -> AbstractContextManager[Any]: ...
+    def pieces(self, rank: int) -> AbstractContextManager[tuple[Any, Loan]]:
+        """Of a shard that a peer has, only what is awaited is brought here."""
 
 
 def local_pieces(dtensors: list[DTensor]) -> list[dict[str, Any]]:
@@ -39,7 +45,11 @@ def load_pieces(targets: dict[int, torch.Tensor], shards: Shards, rank: int, sav
     state = {str(index): target for index, target in targets.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Each rank loads by itself on purpose.
-        dcp.load(state, storage_reader=_ShardReader(targets, outlines, shards), no_dist=True)
+        try:
+            dcp.load(state, storage_reader=_ShardReader(targets, outlines, shards), no_dist=True)
+        except dcp.CheckpointException as error:  # It is no `Exception`, and hides the real one.
+            ((cause, _),) = error.failures.values()
+            raise cause from None
 
 
 def own_piece(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -64,11 +74,25 @@ def _saved_extent(piece: dict[str, Any]) -> tuple[list[int], list[int]]:
     return piece["offsets"], piece["tensor"]
 
 
+def _region_of(item: Any, pieces: Any) -> torch.Tensor:
+    piece: torch.Tensor = pieces[int(item.storage_index.fqn)]["tensor"]
+    return piece[tuple(slice(a, a + n) for a, n in zip(item.storage_offsets, item.lengths, strict=True))]
+
+
+def _in_batches(reads: Iterable[tuple[Any, torch.Tensor]]) -> Iterable[list[tuple[Any, torch.Tensor]]]:
+    batches, size = defaultdict(list), 0
+    for item, region in reads:
+        batches[size // BATCH].append((item, region))
+        size += region.nbytes
+    return batches.values()
+
+
 class _ShardReader(dcp.StorageReader):
     def __init__(self, targets: dict[int, torch.Tensor], outlines: dict[int, Any], shards: Shards) -> None:
         self._shards = shards
         self._owners: dict[tuple[str, torch.Size], int] = {}
         self._tensors: dict[str, Any] = {}
+        self._elements = sum(torch.Size(_extent(target)[1]).numel() for target in targets.values())
         for index, target in targets.items():
             chunks = []
             for rank, outline in outlines.items():
@@ -76,24 +100,26 @@ class _ShardReader(dcp.StorageReader):
                 # Replicas of a piece are read from the first rank that has it, which is this one if it can be.
                 if shape.numel() and self._owners.setdefault((str(index), offsets), rank) == rank:
                     chunks.append(ChunkStorageMetadata(offsets, shape))
-            if sum(chunk.sizes.numel() for chunk in chunks) < torch.Size(_extent(target)[1]).numel():
-                raise ValueError("The checkpoint lacks pieces of a DTensor: every rank must save the same state.")
             self._tensors[str(index)] = TensorStorageMetadata(TensorProperties(target.dtype), target.shape, chunks)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         return dcp.Metadata(self._tensors)
 
     def read_data(self, plan: Any, planner: Any) -> Future[None]:
-        by_owner = defaultdict(list)
+        by_owner, unfilled = defaultdict(list), self._elements
         for item in plan.items:
+            unfilled -= item.lengths.numel()
             by_owner[self._owners[item.storage_index.fqn, item.storage_index.offset]].append(item)
+        if unfilled > 0:
+            raise ValueError("The checkpoint lacks pieces of a DTensor: every rank must save the same state.")
         for rank, items in by_owner.items():
-            with self._shards.pieces(rank) as pieces:
-                for item in items:
-                    region = tuple(slice(a, a + n) for a, n in zip(item.storage_offsets, item.lengths, strict=True))
-                    target = planner.resolve_tensor(item).detach()
-                    target.copy_(pieces[int(item.storage_index.fqn)]["tensor"][region])
-                    planner.commit_tensor(item, target)
+            with self._shards.pieces(rank) as (pieces, loan):
+                for batch in _in_batches((item, _region_of(item, pieces)) for item in items):
+                    loan.await_views(region for _, region in batch)
+                    for item, region in batch:
+                        target = planner.resolve_tensor(item).detach()
+                        target.copy_(region)
+                        planner.commit_tensor(item, target)
         done: Future[None] = Future()
         done.set_result(None)
         return done

@@ -103,8 +103,8 @@ class SmallValues:
         unwanted = [key for key, start in starts if any(path.startswith(start) for path in paths)]
         return SmallValues(nodes.without_keys(self.skeleton, unwanted), self.tensors)
 
-    def put_into(self, skeleton: Any, tensors: list[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
-        """Gives this rank's state, from the one that any rank has saved."""
+    def put_into(self, skeleton: Any, tensors: Sequence[torch.Tensor]) -> Any:
+        """Gives this rank's skeleton, from any rank's state. Its tensors are that state's, and then its own."""
 
         def renumber(node: Any) -> Any:
             return nodes.with_tensors(node, lambda index: [len(tensors) + index])
@@ -135,7 +135,7 @@ class SmallValues:
                 return [tag, own[1], merge(own[2], other[2] if is_alike else SHARED, path), own[3], items]
             return renumber(own)
 
-        return merge(self.skeleton, skeleton, ("state",)), [*tensors, *self.tensors]
+        return merge(self.skeleton, skeleton, ("state",))
 
 
 def differences(ranks: Iterable[SmallValues]) -> list[str]:

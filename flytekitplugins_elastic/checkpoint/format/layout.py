@@ -11,7 +11,7 @@ import math
 import os
 import struct
 import weakref
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,7 +33,7 @@ from ...system.memory import (
 from .builder import Builder
 from .cow import address_of
 from .leaves import dtype_named
-from .messages import CheckpointError
+from .messages import ByteSpan, CheckpointError
 
 _PREAMBLE = struct.Struct("<QQ")
 """The header's offset and length."""
@@ -190,39 +190,35 @@ class _Tensors:
     tensors: list[torch.Tensor]
 
 
-class BlankValue:
-    """New tensors for the value that a header describes. Making them is most of the cost, and needs no data yet."""
-
-    def __init__(self, header: str) -> None:
-        self.header = header
-        self._skeleton, table, *_ = json.loads(header)
-        entries = _entries_of(table)
-        blanks = {entry: torch.empty(entry[1], dtype=entry[0], device="cpu") for entry in dict.fromkeys(entries)}
-        self._tensors = [blanks[entry] for entry in entries]
-        spans = {entry[2:]: (blank.data_ptr(), blank.nbytes) for entry, blank in blanks.items()}
-        populate(spans.values())
-        self._targets = {place: memory_at(*span) for place, span in spans.items()}
-
-    def fill(self, fd: int, name: str = "state", frozen: FrozenFile | None = None) -> Any:
-        """Reads the file, which costs less than mapping it."""
-        for (offset, is_frozen), target in self._targets.items():
-            read_into(_given(frozen).fd if is_frozen else fd, offset, target)
-        return Builder(self._tensors).build(self._skeleton, (name,))
-
-
 def read_copy(
-    fd: int, expected: BlankValue | None = None, name: str = "state", frozen: FrozenFile | None = None
+    fd: int,
+    name: str = "state",
+    frozen: FrozenFile | None = None,
+    await_span: Callable[[ByteSpan], None] = lambda _: None,
 ) -> Any:
-    header = read_header(fd)
-    return (expected if expected and expected.header == header else BlankValue(header)).fill(fd, name, frozen)
+    """Reads the files, which costs less than mapping them. The new tensors cost most, and need no bytes yet."""
+    skeleton, table, *_ = json.loads(read_header(fd))
+    entries = _entries_of(table)
+    copies = {entry: torch.empty(entry[1], dtype=entry[0], device="cpu") for entry in dict.fromkeys(entries)}
+    populate((copy.data_ptr(), copy.nbytes) for copy in copies.values())
+    for entry, copy in copies.items():
+        await_span(span := _span_of(entry))
+        read_into(_given(frozen).fd if span.file else fd, span.offset, memory_at(copy.data_ptr(), span.size))
+    return Builder([copies[entry] for entry in entries]).build(skeleton, (name,))
 
 
-def read_views(fd: int, frozen: FrozenFile | None = None) -> tuple[Any, list[torch.Tensor]]:
+def read_views(fd: int, frozen: FrozenFile | None = None, is_whole: bool = True) -> tuple[Any, list[torch.Tensor]]:
     """The skeleton and its tensors, which are views of the files, good only while those are held."""
     skeleton, table, *_ = json.loads(read_header(fd))
-    memory, entries = map_file(fd, read_preamble(fd)[0]), _entries_of(table)
+    # Mapping all of a file at once would allocate its holes.
+    memory, entries = (map_file if is_whole else map_lazily)(fd, read_preamble(fd)[0]), _entries_of(table)
     views = {entry: _view(_given(frozen).memory if entry[3] else memory, entry) for entry in entries}
     return skeleton, [views[entry] for entry in entries]
+
+
+def read_spans(fd: int) -> list[ByteSpan]:
+    """Where each tensor lies."""
+    return [*map(_span_of, _entries_of(json.loads(read_header(fd))[1]))]
 
 
 def read_outline(fd: int) -> Any:
@@ -245,6 +241,11 @@ def read_preamble(fd: int) -> tuple[int, ...]:
 def _entries_of(table: list[Any]) -> list[_Entry]:
     dtypes = {name: dtype_named(name) for name in {row[0] for row in table}}
     return [(dtypes[name], tuple(shape), offset, any(is_frozen)) for name, shape, offset, *is_frozen in table]
+
+
+def _span_of(entry: _Entry) -> ByteSpan:
+    dtype, shape, offset, is_frozen = entry
+    return ByteSpan(int(is_frozen), offset, math.prod(shape) * dtype.itemsize)
 
 
 def _given(frozen: FrozenFile | None) -> FrozenFile:

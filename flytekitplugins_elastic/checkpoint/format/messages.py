@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -214,10 +214,30 @@ class Persist(Request, frozen=True):
 
 
 class Borrow(Request, frozen=True):
-    """Gives a descriptor, and keeps its contents until the next request. A frozen file's follows, with its name."""
+    """Gives `Lent`, with the part's descriptor and its frozen file's. Any request but `AwaitBytes` ends the loan."""
 
     key: Key
     folder: str | None = None
+
+
+class ByteSpan(NamedTuple):
+    file: int
+    """0 for a part's own, and 1 for its frozen file."""
+    offset: int
+    size: int
+
+
+class Lent(Struct, frozen=True):
+    frozen: str | None
+    """The frozen file's name."""
+    missing: list[ByteSpan]
+    """What has yet to come from a peer, in order. The header never is."""
+
+
+class AwaitBytes(Request, frozen=True):
+    """Of the part that is borrowed. Gives what is still missing once these have come."""
+
+    spans: list[ByteSpan]
 
 
 class Release(Request, frozen=True):
@@ -229,12 +249,6 @@ class Outline(Request, frozen=True):
 
     key: Key
     folder: str | None = None
-
-
-class Preview(Request, frozen=True):
-    """Gives a part's header, so that a worker can make its tensors while the part is on its way."""
-
-    key: Key
 
 
 class PutFile(Request, frozen=True):
@@ -264,5 +278,5 @@ class NoteDrafts(Request, frozen=True):
 
 
 FileRequest = PutFile | DeleteFile | OpenFile | ListFiles
-LoadRequest = FindResume | FindStep | FindLastSteps | ListSteps | Borrow | Outline | Preview
+LoadRequest = FindResume | FindStep | FindLastSteps | ListSteps | Borrow | AwaitBytes | Outline
 WorkerRequest = Greet | Reserve | Commit | Compare | Persist | Release | NoteDrafts | LoadRequest | FileRequest

@@ -22,6 +22,7 @@ from .memory.buffer import FrozenBuffers
 from .memory.digests import Digest
 from .memory.pool import BufferPool
 from .memory.retention_io import Discarded, Saved, ValuesDiffer
+from .memory.spares import Spares
 from .peers.messages import Opening
 from .peers.team import Peers
 
@@ -92,8 +93,8 @@ class RoundState:
 
 class NodeCheckpoints:
     def __init__(self, report: NewsCallback, spare_buffers: int) -> None:
-        self.files, self.changes = Files(), Changes()
-        self.buffers = BufferPool(spare_buffers, self.changes.announce)
+        self.files, self.changes, self.spares = Files(), Changes(), Spares()
+        self.buffers = BufferPool(spare_buffers, self.changes.announce, self.spares.take)
         self.backpressure = Backpressure(self.buffers, self.changes)
         self.token, self.report = secrets.token_hex(16), report
         self.round: RoundState | None = None

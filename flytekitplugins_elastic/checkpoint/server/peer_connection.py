@@ -14,10 +14,11 @@ from .files import Files
 from .memory.buffer import Buffer
 from .memory.retention_io import Discarded, TakenOver
 from .peers import messages as p
+from .peers import transfer
 from .peers.link import Link
 from .peers.team import SHORT_TIMEOUT, Team
 from .service import RoundService, Service
-from .steps import copier, divergence, opening
+from .steps import allocation, copier, divergence, opening
 from .steps.holds import hold_parts
 from .steps.step_upload import inspect
 from .steps.uploader import Uploader
@@ -42,8 +43,7 @@ class PeerConnection(contextlib.AsyncExitStack):
         match request:
             case p.Fetch(key):
                 with self._held(key) as buffer:
-                    await link.answer(buffer.size)
-                    await link.send_contents(buffer.fd, buffer.size)
+                    await transfer.answer_fetch(link, buffer)
             case p.FetchFile(path):
                 info, contents = node.files.get(path)
                 await link.answer(info)
@@ -67,9 +67,11 @@ class PeerConnection(contextlib.AsyncExitStack):
                 return await opening.download(node, self._round.state, step, folder)
             case p.ScanParts():
                 return await divergence.scan_parts(node, request)
-            case m.Outline(key) | m.Preview(key):
+            case m.Outline(key):
                 with self._held(key) as buffer:
-                    return (layout.read_outline if isinstance(request, m.Outline) else layout.read_header)(buffer.fd)
+                    return layout.read_outline(buffer.fd)
+            case p.ListSizes():
+                return allocation.list_sizes(node)
             case m.FindStep():
                 return await (await self._round.open()).find(request)
             case m.FindLastSteps(turn):

@@ -75,14 +75,15 @@ class CheckpointServer:
         """Ends the round, and gives JSON for the other nodes of the next. No worker is running."""
         return self._loop.submit(self._inventory())
 
+    def allocate_ahead(self, nodes: Sequence[tuple[str, int, Any]]) -> Future[None]:
+        """On a node that waits for a place among these, which are as for `begin_round`. Nothing need wait for it."""
+        return self._loop.submit(self._service.allocate_ahead(self._meet(-1, nodes)))
+
     def begin_round(
         self, serial: int, node_rank: int, nodes: Sequence[tuple[str, int, Any]], follows_failure: bool = False
     ) -> None:
         """Takes each node's host, number of workers and inventory. A serial that skips one tells of a missed round."""
-        members = [Peer(host, workers, msgspec.convert(inventory, Inventory)) for host, workers, inventory in nodes]
-        self._loop.call(
-            self._service.begin_round, serial, Peers(node_rank, members, self._peers.connect), follows_failure
-        )
+        self._loop.call(self._service.begin_round, serial, self._meet(node_rank, nodes), follows_failure)
 
     def hand_over(self) -> Future[None]:
         """Saves with shards or `per_rank` wait from here on, until `let_saves_return`."""
@@ -104,7 +105,12 @@ class CheckpointServer:
         self._loop.call(self._service.end_round)
         self._loop.close()
         self.node.buffers.clear()
+        self.node.spares.buffers.clear()
         self.node.files.clear()
+
+    def _meet(self, own: int, nodes: Sequence[tuple[str, int, Any]]) -> Peers:
+        members = [Peer(host, workers, msgspec.convert(inventory, Inventory)) for host, workers, inventory in nodes]
+        return Peers(own, members, self._peers.connect)
 
     async def _use(self, location: BlobLocation) -> None:
         await self._service.use(location)

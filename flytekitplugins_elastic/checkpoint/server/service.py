@@ -16,7 +16,7 @@ from .file_sharing import FileSharing
 from .node import NodeCheckpoints, RoundState
 from .peers.messages import AskOpening, Opening
 from .peers.team import PEER_TIMEOUT, Peers
-from .steps import copier, divergence, opening
+from .steps import allocation, copier, divergence, opening
 from .steps.comparer import Comparer
 from .steps.confirmer import Confirmer
 from .steps.copy_director import CopyDirector
@@ -77,6 +77,7 @@ class Service:
         self.node, self._uploads, self._may_upload = node, uploads, may_upload
         self.uploader: Uploader | None = None
         self.round: RoundService | None = None
+        self._allocation: asyncio.Task[None] | None = None
 
     async def use(self, location: BlobLocation) -> None:
         node = self.node
@@ -88,8 +89,17 @@ class Service:
         self.uploader = Uploader(node, node.catalog, self._uploads, self._may_upload)
         start_task("uploader", self.uploader.run())
 
+    async def allocate_ahead(self, peers: Peers) -> None:
+        if not self.node.spares.buffers:
+            if self._allocation:
+                self._allocation.cancel()  # It asks the members of an earlier round.
+            self._allocation = start_task("allocation", allocation.allocate_ahead(self.node, peers))
+            await asyncio.wait([self._allocation])
+
     def begin_round(self, serial: int, peers: Peers, follows_failure: bool) -> None:
         node = self.node
+        if self._allocation:
+            self._allocation.cancel()
         self.end_round()
         if node.current_at == serial - 1:
             node.current_at = serial

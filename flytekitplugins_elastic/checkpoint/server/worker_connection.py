@@ -15,8 +15,9 @@ from .memory.buffer import Buffer, FrozenBuffer
 from .memory.digests import digest_of
 from .memory.retention_io import ValuesDiffer
 from .peers.link import Link
+from .peers.transfer import IncomingPart
 from .service import Service
-from .steps.restore import Restore
+from .steps.restore import Restore, await_bytes
 from .stored_files import open_file
 
 SIBLING_TIMEOUT = 600.0
@@ -29,6 +30,7 @@ class WorkerConnection(contextlib.AsyncExitStack):
         self._node, self._link, self._round, self._state = service.node, link, service.round, service.round.state
         self._writes, self._loan = self.enter_context(contextlib.ExitStack()), contextlib.AsyncExitStack()
         self.push_async_exit(self._loan)
+        self._incoming: IncomingPart | None = None
         self._reserved: list[m.Key] = []
         self._count_workers(1)
         self.callback(self._count_workers, -1)
@@ -38,7 +40,9 @@ class WorkerConnection(contextlib.AsyncExitStack):
 
     async def handle(self, request: m.WorkerRequest) -> None:
         link, peers = self._link, self._state.peers
-        await self._loan.aclose()
+        if not isinstance(request, m.AwaitBytes):
+            await self._loan.aclose()
+            self._incoming = None
         if self._state.is_over:
             raise m.CheckpointError("The round is over.")
         restore = self._round.restore or await link.keep_waiting(self._round.open())
@@ -120,7 +124,7 @@ class WorkerConnection(contextlib.AsyncExitStack):
         link, state = self._link, self._state
         if isinstance(request, m.FindResume | m.FindStep) and request.saved:
             await link.keep_waiting(self._await_siblings(request.saved))
-        if isinstance(request, m.Borrow | m.Outline | m.Preview) and not getattr(request, "folder", None):
+        if isinstance(request, m.Borrow | m.Outline) and not request.folder:
             request = replace(request, key=request.key.of(self._node.named(request.key.step)))
         match request:
             case m.FindResume(saved):
@@ -132,12 +136,14 @@ class WorkerConnection(contextlib.AsyncExitStack):
             case m.ListSteps(saved, source):
                 await link.answer(await link.keep_waiting(restore.steps(saved, source)))
             case m.Borrow(key, folder):
-                buffer = await link.keep_waiting(self._loan.enter_async_context(restore.part(key, folder)))
-                await link.answer(buffer.frozen and buffer.frozen.name, buffer.fds)
+                part = await link.keep_waiting(self._loan.enter_async_context(restore.part(key, folder)))
+                buffer, self._incoming = (part.buffer, part) if isinstance(part, IncomingPart) else (part, None)
+                missing = self._incoming.download.missing() if self._incoming else []
+                await link.answer(m.Lent(buffer.frozen and buffer.frozen.name, missing), buffer.fds)
+            case m.AwaitBytes(spans) if self._incoming:
+                await link.answer(await link.keep_waiting(await_bytes(self._incoming, spans)))
             case m.Outline(key, folder):
                 await link.answer(await link.keep_waiting(restore.outline(key, folder)))
-            case m.Preview(key):
-                await link.answer(await restore.preview(key))
 
     async def _await_siblings(self, step: m.Step) -> None:
         if not await self._node.changes.until(lambda: self._state.has_reached(step), SIBLING_TIMEOUT):

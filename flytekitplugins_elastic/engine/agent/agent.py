@@ -137,6 +137,9 @@ class Agent(contextlib.AsyncExitStack):
     def _observe(self, event: io.NodeEvent) -> None:
         if isinstance(event, View) and self._state.exit is None:
             self._journal.saw(event)
+            is_waiting = self._group is None and event.rank_of(self._state.status.offer) is None
+            if is_waiting and event.members != self._state.view.members:
+                self._checkpoints.allocate_ahead(_checkpoint_servers(event))
         elif isinstance(event, io.Evicted) and not self.evicted.is_set():
             self.evicted.set()
             self._life.close()  # The SIGKILL that may follow is no death of its own.
@@ -275,7 +278,7 @@ class Agent(contextlib.AsyncExitStack):
             self._store, standbys.store = standbys.store, None
         else:
             self._store.enter_round(node_rank)
-        nodes = [(member.node.host, member.offer.nproc, member.offer.checkpoints) for member in view.members]
+        nodes = _checkpoint_servers(view)
         self._checkpoints.begin_round(view.serial, node_rank, nodes, follows_failure=view.cause is not None)
         traces = {}
         if self._group:
@@ -377,3 +380,7 @@ class Agent(contextlib.AsyncExitStack):
             await (self._leaving or self._membership.leave())
         finally:
             listening.cancel()
+
+
+def _checkpoint_servers(view: View) -> list[tuple[str, int, object]]:
+    return [(member.node.host, member.offer.nproc, member.offer.checkpoints) for member in view.members]

@@ -7,7 +7,7 @@ import os
 import weakref
 
 from ....system.limits import free_memory
-from ....system.memory import memory_file
+from ....system.memory import memory_file, use_huge_pages
 from ...format import nans
 from ...format.layout import FrozenFile
 from ...format.messages import SMALL_PART, CheckpointError, Key, Kind, Step
@@ -58,6 +58,7 @@ class Buffer:
 
     def allocate(self) -> None:
         """Takes the pages now, so that the next check of free memory counts them. It can take seconds."""
+        use_huge_pages(self.fd, 0, self.size)
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(self.fd, 0, self.size)
         self.is_allocated = True

@@ -14,8 +14,8 @@ from .room import CHEAP_PART
 
 
 class BufferPool:
-    def __init__(self, spare_buffers: int, on_change: Callable[[], None]) -> None:
-        self.state, self._on_change = io.Retention(spare_buffers), on_change
+    def __init__(self, spare_buffers: int, on_change: Callable[[], None], new_buffer: Callable[[int], Buffer]) -> None:
+        self.state, self._on_change, self._new_buffer = io.Retention(spare_buffers), on_change, new_buffer
         self._buffers: dict[int, Buffer] = {}
 
     def tell(self, event: io.RetentionEvent) -> None:
@@ -76,7 +76,7 @@ class BufferPool:
             old = self._buffers.get(slot)
             if old and os.fstat(old.fd).st_size > max(2 * write.size, CHEAP_PART):
                 old = None  # A file whose pages are pinned cannot shrink.
-            self._buffers[slot] = old.resize(write.size) if old else Buffer().resize(write.size)
+            self._buffers[slot] = old.resize(write.size) if old else self._new_buffer(write.size)
             self._carry_out(state, actions)
         return slot
 

@@ -21,9 +21,9 @@ T = TypeVar("T")
 
 CONNECT_TIMEOUT = 10.0
 PENDING_INTERVAL = 1.0
-_CHUNK = 1 << 20
+CHUNK = 1 << 20
 """Small enough to be hashed while it is still in the CPU's cache. Other connections get a turn after each."""
-_WINDOW = 32 * _CHUNK
+_WINDOW = 32 * CHUNK
 
 
 async def until_ready(connection: socket.socket, writing: bool = False, timeout: float | None = None) -> None:
@@ -116,21 +116,20 @@ class Link:
         while view:
             view = view[await self._try(partial(self.socket.send, view), writing=True) :]
 
-    async def send_contents(self, fd: int, size: int, is_intact: Callable[[], bool] = lambda: True) -> None:
+    async def send_contents(self, fd: int, size: int) -> None:
+        """Of a file. Parts go through `streams`."""
         digest = xxhash.xxh3_128()
         for offset in range(0, size, _WINDOW):
-            window = memoryview(map_file(fd, min(_WINDOW, size - offset), offset))
-            for start in range(0, len(window), _CHUNK):
-                digest.update(chunk := window[start : start + _CHUNK])
+            window = map_file(fd, min(_WINDOW, size - offset), offset)
+            for start in range(0, len(window), CHUNK):
+                digest.update(chunk := window[start : start + CHUNK])
                 await self.write(chunk)
-                if not is_intact():
-                    raise ConnectionAbortedError("a later save has outdated what was being sent")
                 await asyncio.sleep(0)
         await self.write(digest.digest())
 
     async def receive_contents(self, fd: int, size: int) -> None:
-        digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(size, _CHUNK)))
-        for start in range(0, size, _CHUNK):
+        digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(size, CHUNK)))
+        for start in range(0, size, CHUNK):
             await self._fill(chunk := buffer[: size - start])
             digest.update(chunk)
             os.pwrite(fd, chunk, start)  # Unlike a mapping, this needs no page to be cleared first.

@@ -18,7 +18,6 @@ from ...format.messages import (
     ListFiles,
     Outline,
     Persist,
-    Preview,
     Request,
     Resume,
     Step,
@@ -131,7 +130,19 @@ class Opening(Struct, frozen=True):
 
 
 class Fetch(Request, frozen=True):
+    """Gives `PartInfo`. The connection then carries spans of the part."""
+
     key: Key
+
+
+class PartInfo(Struct, frozen=True):
+    size: int
+    header_offset: int
+    frozen: Frozen | None
+
+
+class ListSizes(Request, frozen=True):
+    """Gives those of the files that a node in this one's place would have to get."""
 
 
 # Copies.
@@ -171,10 +182,13 @@ class CopyParts(Request, frozen=True):
 
 
 class Keep(Request, frozen=True):
-    """Tells whether the part is wanted. If so, its bytes follow."""
+    """Tells whether the part is wanted. If so, the connection carries spans of it, and then one more answer."""
 
     key: Key
-    size: int
+    part: PartInfo
+    host: str
+    inventory: Inventory
+    """With `host`, where the sender takes more connections."""
 
 
 class Hold(Request, frozen=True):
@@ -292,7 +306,7 @@ class UploadFile(Request, frozen=True):
 
 
 OpeningRequest = AskOpening | Survey | Download | ScanParts
-PartRequest = Fetch | Outline | Preview | Hold | Discard
+PartRequest = Fetch | ListSizes | Outline | Hold | Discard
 CopyRequest = AwaitOwnParts | NoteSaved | PlanCopy | CopyParts | Keep | TakeOver
 UploadRequest = ExpectUpload | Upload | Inspect | FlushSteps | Persist
 PeerFileRequest = ListFiles | FetchFile | PullFiles | NoteKeepers | HoldFiles | UploadFile | ForgetFiles

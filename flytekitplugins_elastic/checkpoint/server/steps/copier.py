@@ -12,9 +12,10 @@ from ..memory import room
 from ..memory.placement import Census
 from ..memory.retention_io import Planned
 from ..node import NodeCheckpoints, RoundState
+from ..peers import transfer
 from ..peers.link import Link
 from ..peers.messages import CopyStatus, Keep, PlanCopy, TakeOver, keys_in
-from ..peers.team import SHORT_TIMEOUT, Team
+from ..peers.team import SHORT_TIMEOUT, Peers, Team
 from .holds import hold_newest
 
 
@@ -38,10 +39,10 @@ async def send_own_parts(node: NodeCheckpoints, current: RoundState, step: Step,
 
     async def send(target: int, keys: list[Key]) -> None:
         with current.peers.naming(target):
-            await _send(node, keys, await team.link_to(target), is_wanted)
+            await _send(node, current.peers, keys, await team.link_to(target), is_wanted)
 
     async with current.sending:  # An evicted node needs its link for the last step.
-        await together(send(*transfer) for transfer in _transfers(current, step).items())
+        await together(send(*each) for each in _transfers(current, step).items())
 
 
 def _is_resumed(current: RoundState, step: Step) -> bool:
@@ -60,15 +61,14 @@ async def keep_part(node: NodeCheckpoints, request: Keep, link: Link) -> None:
     current, key = node.round, request.key
     if current and current.opening and not current.has_own_parts:  # It may be on its way already.
         await link.keep_waiting(node.changes.until(lambda: current.has_own_parts or current.is_over))
-    while not (node.buffers.find(key) or node.backpressure.admits(key, request.size)):
-        await link.keep_waiting(node.backpressure.wait(key, request.size))
+    while not (node.buffers.find(key) or node.backpressure.admits(key, request.part.size)):
+        await link.keep_waiting(node.backpressure.wait(key, request.part.size))
     if node.is_leaving:
         raise CheckpointError("a node is leaving")
     if node.buffers.find(key):
         return await link.answer(False)
-    with node.buffers.writing(key, request.size) as buffer:
-        await link.answer(True)
-        await link.receive_contents(buffer.fd, request.size)
+    with node.buffers.writing(key, request.part.size) as buffer:
+        await transfer.receive_copy(link, request, buffer, node.frozen)
     await link.answer()
 
 
@@ -88,7 +88,7 @@ async def hand_over(node: NodeCheckpoints, current: RoundState, files: FileShari
                     await together(team.ask(member, TakeOver(held.step.version)) for member in staying)
                     lost = held.census.lost_with(set(held.nodes) - set(staying), held.step)
                     async with current.sending, peers.link(staying[0], SHORT_TIMEOUT) as link:
-                        await _send(node, filter(node.buffers.find, lost), link)
+                        await _send(node, current.peers, filter(node.buffers.find, lost), link)
                 # A step that was under way can end meanwhile. No further one can, since saves are held back.
                 if current.complete == complete or not (current.complete and current.complete.has_ranked_parts):
                     break
@@ -101,12 +101,9 @@ async def hand_over(node: NodeCheckpoints, current: RoundState, files: FileShari
 
 
 async def _send(
-    node: NodeCheckpoints, keys: Iterable[Key], link: Link, is_wanted: Callable[[], bool] = lambda: True
+    node: NodeCheckpoints, peers: Peers, keys: Iterable[Key], link: Link, is_wanted: Callable[[], bool] = lambda: True
 ) -> None:
     for key in keys:
         if not (buffer := node.buffers.find(key)):
             raise CheckpointError("later saves took the step's place before it was copied")
-        size = buffer.size
-        if await link.ask(Keep(key, size), bool):
-            await link.send_contents(buffer.fd, size, lambda: buffer.key == key and is_wanted())  # noqa: B023
-            await link.await_answer()
+        await transfer.send_copy(link, peers.nodes[peers.own], key, buffer, is_wanted)

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ....system.log import logger
 from ....system.threads import together
 from ...format import layout
 from ...format.manifest import CorruptError, FirstManifest, Manifest
-from ...format.messages import CheckpointError, FindStep, Key, Outline, Preview, Resume, Step
+from ...format.messages import ByteSpan, CheckpointError, FindStep, Key, Outline, Resume, Step
 from ..blob.catalog import StoredStep, read_manifest, steps_at
 from ..blob.store import patiently
 from ..memory.buffer import Buffer
 from ..memory.placement import Census
 from ..node import NodeCheckpoints, RoundState
-from ..peers.messages import Fetch, Opening, keys_in
+from ..peers.link import Link
+from ..peers.messages import Fetch, Opening, PartInfo, keys_in
+from ..peers.team import Peer
+from ..peers.transfer import IncomingPart
 from .last_steps import last_steps
+
+T = TypeVar("T")
 
 VISIT = 30.0
 """How long a part that is not this node's stays for its other workers, unless they save sooner."""
@@ -28,6 +33,8 @@ VISIT = 30.0
 class Restore:
     def __init__(self, node: NodeCheckpoints, current: RoundState, opening: Opening) -> None:
         self._node, self._round, self._peers, self._opening = node, current, current.peers, opening
+        self._incoming: dict[Key, IncomingPart] = {}
+        """Those of the node's own parts whose headers have come, until the rest has."""
         self._visitors: set[tuple[Key, str | None]] = set()
 
     async def prefetch(self) -> None:
@@ -39,16 +46,19 @@ class Restore:
                 await together(self._fetch_own(key) for key in keys if key.kind != "rank" or resume.has_per_rank)
                 if not current.has_reached(resume.step) and resume.has_per_rank:
                     current.complete = resume.step
+        self._node.spares.buffers.clear()
         current.has_own_parts = True
         self._node.changes.announce()
 
     @contextlib.asynccontextmanager
-    async def part(self, key: Key, folder: str | None) -> AsyncIterator[Buffer]:
+    async def part(self, key: Key, folder: str | None) -> AsyncIterator[Buffer | IncomingPart]:
         is_own = key.kind == "state" or self._peers.placement.owner_of(key) == self._peers.own
-        if folder is None and is_own:
-            await self._fetch_own(key)
-        with contextlib.nullcontext() if folder else self._node.buffers.holding(key) as buffer:
-            yield buffer or await self._visit(key, folder)
+        if folder is None and is_own and (incoming := await self._await_header(key)):
+            with self._node.buffers.pinning(incoming.buffer):
+                yield incoming
+        else:
+            with contextlib.nullcontext() if folder else self._node.buffers.holding(key) as buffer:
+                yield buffer or await self._visit(key, folder)
 
     def end_visits(self) -> None:
         while self._visitors:
@@ -67,14 +77,6 @@ class Restore:
             except CheckpointError as error:
                 trouble = error
         raise _lost(key, trouble)
-
-    async def preview(self, key: Key) -> str | None:
-        """Only a hint: there is none unless the part is to come from a peer, and that peer answers at once."""
-        for holder in () if self._node.buffers.find(key) else self._holders_of(key)[:1]:
-            with contextlib.suppress(CheckpointError):
-                header: str = await self._peers.ask(holder, Preview(key), str, timeout=1)
-                return header
-        return None
 
     async def steps(self, saved: Step | None, source: str | None) -> list[int]:
         steps = [stored.step for stored in await self._stored_steps(source)]
@@ -124,13 +126,29 @@ class Restore:
     async def _fetch_own(self, key: Key) -> None:
         if not self._node.buffers.find(key):
             try:
-                await self._round.once(key, partial(self._fetch, key, is_own=True))
+                await self._round.once(key, partial(self._ask_holders, key, self._receive))
             finally:
                 self._round.forget(key)
 
-    async def _visit(self, key: Key, folder: str | None) -> Buffer:
+    async def _await_header(self, key: Key) -> IncomingPart | None:
+        """Of one of the node's own parts. Gives None once all of it is here."""
+        if not (self._node.buffers.find(key) or key in self._incoming):
+            whole = asyncio.ensure_future(self._fetch_own(key))
+            whole.add_done_callback(lambda _: self._node.changes.announce())
+            try:
+                await self._node.changes.until(lambda: whole.done() or key in self._incoming)
+                if whole.done():
+                    whole.result()
+            finally:
+                whole.cancel()  # That ends only this wait for the transfer.
+        return self._incoming.get(key)
+
+    async def _visit(self, key: Key, folder: str | None) -> Buffer | IncomingPart:
         """Such a part stays out of the pool, since resharding reads more of them than a node has room for."""
-        bring = partial(self._download, key, folder) if folder else partial(self._fetch, key, is_own=False)
+
+        async def bring() -> Buffer | IncomingPart:
+            return await (self._download(key, folder) if folder else self._ask_holders(key, self._receive_header))
+
         if any(folder != other for _, other in self._visitors):  # As when a restart reads one run after another.
             self.end_visits()
         try:
@@ -147,19 +165,33 @@ class Restore:
         except CorruptError as error:
             raise _damaged(folder, error) from None
 
-    async def _fetch(self, key: Key, is_own: bool) -> Buffer:
+    async def _ask_holders(self, key: Key, receive: Callable[[Key, PartInfo, Peer, Link], Awaitable[T]]) -> T:
         trouble: object = "later saves have taken its place"
         for holder in self._holders_of(key):
             try:
                 async with self._peers.link(holder) as link:
-                    size = await link.ask(Fetch(key), int)
-                    pool = self._node.buffers
-                    with pool.writing(key, size) if is_own else contextlib.nullcontext(Buffer().resize(size)) as buffer:
-                        await link.receive_contents(buffer.fd, size)
-                return buffer
+                    return await receive(key, await link.ask(Fetch(key), PartInfo), self._peers.nodes[holder], link)
             except CheckpointError as error:
                 trouble = error
         raise _lost(key, trouble)
+
+    async def _receive(self, key: Key, info: PartInfo, holder: Peer, link: Link) -> None:
+        node = self._node
+        with node.buffers.writing(key, info.size) as buffer:
+            part = IncomingPart(key, info, holder, buffer, node.frozen, node.spares.take)
+            await part.fetch_header(link)
+            self._incoming[key] = part
+            node.changes.announce()
+            try:
+                await part.fetch_all(link)
+            finally:
+                del self._incoming[key]
+
+    async def _receive_header(self, key: Key, info: PartInfo, holder: Peer, link: Link) -> IncomingPart:
+        """Of the rest, only the bytes that workers await are fetched, and only those take memory."""
+        part = IncomingPart(key, info, holder, Buffer().resize(info.size), self._node.frozen)
+        await part.fetch_header(link)
+        return part
 
     def _holders_of(self, key: Key) -> list[int]:
         """In another order on each node, so that newcomers do not all ask the same one."""
@@ -171,6 +203,15 @@ class Restore:
     @cached_property
     def _census(self) -> Census:
         return Census(self._peers.placement, dict(enumerate(map(keys_in, self._opening.holdings))))
+
+
+async def await_bytes(part: IncomingPart, spans: list[ByteSpan]) -> list[ByteSpan]:
+    """Gives what is still missing."""
+    try:
+        await part.download.fetch(spans)
+    except OSError as error:
+        raise _lost(part.key, error) from None
+    return part.download.missing()
 
 
 def _lost(key: Key, why: object) -> CheckpointError:
