@@ -18,6 +18,7 @@ SUITES = (
     "shards",
     "goodput",
     "trainers",
+    "predict",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
