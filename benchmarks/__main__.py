@@ -6,6 +6,7 @@ import sys
 
 SUITES = (
     "real",
+    "saves",
     "standby",
     "launch",
     "run",

@@ -48,8 +48,13 @@ def load_texts() -> datasets.Dataset:
 def load_model(log: StepLog) -> tuple[transformers.PreTrainedTokenizerBase, torch.nn.Module]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(SETTINGS["model"])
     model = transformers.AutoModelForCausalLM.from_pretrained(SETTINGS["model"])
-    model.requires_grad_(False).transformer.h[-1].attn.requires_grad_(True)
     model.transformer.register_forward_hook(log.raise_if_asked)
+    if SETTINGS.get("trains") == "lora":
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, fan_in_fan_out=True))
+    elif SETTINGS.get("trains") != "all":
+        model.requires_grad_(False).transformer.h[-1].attn.requires_grad_(True)
     return tokenizer, model
 
 
@@ -58,7 +63,7 @@ def tokenise(texts: datasets.Dataset, tokenizer: transformers.PreTrainedTokenize
 
 
 def prepare(trainer):
-    return plugin.resumable(trainer) if SETTINGS["launcher"] == "ours" else trainer
+    return plugin.resumable(trainer, every=SETTINGS.get("every")) if SETTINGS["launcher"] == "ours" else trainer
 
 
 def with_transformers(steps: int, log: StepLog) -> None:
@@ -113,8 +118,30 @@ def with_lightning(steps: int, log: StepLog) -> None:
     prepare(trainer).fit(Module(), Data())
 
 
+def with_accelerate(steps: int, log: StepLog) -> None:
+    import accelerate
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    transformers.set_seed(42)
+    texts, (tokenizer, model) = load_texts(), load_model(log)
+    with accelerator.main_process_first():
+        loader = torch.utils.data.DataLoader(tokenise(texts, tokenizer), shuffle=True, collate_fn=one_short_row)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 5e-5)
+    model, optimizer, loader = accelerator.prepare(model.train(), optimizer, loader)
+    plugin.checkpoint.load(into=(state := {"run": plugin.resumable(accelerator), "step": 0}))
+    while state["step"] < steps:
+        for batch in loader:
+            accelerator.backward(model(**batch).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            state["step"] += 1
+            log.end(state["step"])
+            plugin.checkpoint.save(state, step=state["step"], background=True)
+
+
 def train(steps: int) -> None:
-    (with_lightning if SETTINGS.get("library") == "lightning" else with_transformers)(steps, StepLog())
+    libraries = {"transformers": with_transformers, "lightning": with_lightning, "accelerate": with_accelerate}
+    libraries[SETTINGS.get("library", "transformers")](steps, StepLog())
 
 
 if SETTINGS["launcher"] == "torchrun":

@@ -82,18 +82,29 @@ def _address_of(memory: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def move_heap_to_huge_pages(should_stop: Callable[[], bool]) -> bool:
-    """Tells whether it finished. A fork then copies one page table entry for each 512, and its exit frees as few."""
+def _mappings() -> list[tuple[range, bytes, bytes]]:
+    """Each one's addresses, permissions and name. psutil would read their statistics too, which takes far longer."""
+    found = []
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for span, permissions, _, _, _, *name in map(bytes.split, maps.readlines()):
-            if permissions == b"rw-p" and name in ([], [b"[heap]"]):
-                start, end = (int(address, 16) for address in span.split(b"-"))
-                for piece in range(start + -start % _HUGE_PAGE, end - _HUGE_PAGE + 1, _COLLAPSE_STEP):
-                    if should_stop():
-                        return False
-                    # Before Linux 6.1, or with no huge page to be had, this fails and does no harm.
-                    size = min(_COLLAPSE_STEP, end - piece)
-                    _libc.madvise(ctypes.c_void_p(piece), ctypes.c_size_t(size), _MADV_COLLAPSE)
+            found.append((range(*(int(address, 16) for address in span.split(b"-"))), permissions, b" ".join(name)))
+    return found
+
+
+def privately_mapped_files() -> list[range]:
+    return [span for span, permissions, name in _mappings() if permissions.endswith(b"p") and name.startswith(b"/")]
+
+
+def move_heap_to_huge_pages(should_stop: Callable[[], bool]) -> bool:
+    """Tells whether it finished. A fork then copies one page table entry for each 512, and its exit frees as few."""
+    for span, permissions, name in _mappings():
+        if permissions == b"rw-p" and name in (b"", b"[heap]"):
+            for piece in range(span.start + -span.start % _HUGE_PAGE, span.stop - _HUGE_PAGE + 1, _COLLAPSE_STEP):
+                if should_stop():
+                    return False
+                # Before Linux 6.1, or with no huge page to be had, this fails and does no harm.
+                size = min(_COLLAPSE_STEP, span.stop - piece)
+                _libc.madvise(ctypes.c_void_p(piece), ctypes.c_size_t(size), _MADV_COLLAPSE)
     return True
 
 

@@ -308,7 +308,7 @@ def test_a_job_that_lost_a_ranks_part_before_any_upload_starts_again(tmp_path):
 
 def test_a_newer_format_is_refused_rather_than_skipped(attempt, s3):
     _, _, folder = attempt()
-    s3.pipe_file(f"{folder}/step-000000000001-1-0/manifest.json", b'{"format": 3}')
+    s3.pipe_file(f"{folder}/step-000000000001-1-0/manifest.json", b'{"format": 4}')
     with pytest.raises(RuntimeError, match="needs a newer flytekitplugins-elastic"):
         loaded_steps(attempt()[1])
 

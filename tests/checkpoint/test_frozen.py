@@ -3,12 +3,13 @@
 import ctypes
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from checkpoint_servers import Cluster, checkpoint_memory, in_folder, on_loop
-from states import assert_same
+from states import assert_same, everything
 
 from flytekitplugins_elastic import checkpoint
 from flytekitplugins_elastic.checkpoint.client.session import current_session
@@ -161,3 +162,11 @@ def test_it_is_uploaded_once_and_each_stored_step_is_whole_by_itself(request, st
             shutil.rmtree(tmp_path / "run")
             assert json.loads((moved / "manifest.json").read_text())["format"] == 3
             assert_same(session.load(source=moved)["model"], model.state_dict())
+
+
+def test_the_stored_sample_of_format_3_opens(standalone):
+    """Never write it again: it stands for what users have stored."""
+    table = (torch.arange(70_000) % 251).to(torch.uint8).view(700, 100)
+    state = checkpoint.load(source=Path(__file__).parents[1] / "data/checkpoint-format-3")
+    assert_same(state, {"frozen": [table, table], **everything()})
+    assert state["frozen"][0].is_set_to(state["frozen"][1])

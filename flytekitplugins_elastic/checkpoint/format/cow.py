@@ -9,12 +9,11 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 
-import psutil
 import torch
 from torch import nn
 
 from ...system import cuda
-from ...system.memory import populate
+from ...system.memory import populate, privately_mapped_files
 
 _marks: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
 
@@ -53,7 +52,7 @@ def make_markable(parameters: Iterable[torch.Tensor]) -> None:
     One that has a view, or shares its memory with an array or another process, stays where it is.
     """
     foreign = [each for each in parameters if type(each) is nn.Parameter and each.is_cpu and _is_foreign(each)]
-    files = _privately_mapped_files() if foreign else []
+    files = privately_mapped_files() if foreign else []
     for parameter in foreign:
         if any(address_of(parameter) in span for span in files):
             own = torch.empty_like(parameter)
@@ -65,9 +64,3 @@ def _is_foreign(parameter: torch.Tensor) -> bool:
     if parameter.layout is not torch.strided or (storage := parameter.untyped_storage()).resizable():
         return False
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)  # The parameter, and `storage`.
-
-
-def _privately_mapped_files() -> list[range]:
-    maps = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
-    private = (each.addr for each in maps if each.perms.endswith("p") and each.path.startswith("/"))
-    return [range(*(int(end, 16) for end in addresses.split("-"))) for addresses in private]
