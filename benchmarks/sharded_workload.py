@@ -36,6 +36,8 @@ def hold_shards(folder: str) -> None:
         state["step"] += 1
         while not Path(folder, f"save-{state['step']}").exists():
             time.sleep(0.01)
+        for piece in pieces:  # Or it would be kept once, as a frozen tensor.
+            piece.add_(1)
         reused = reused or [piece.clone() for piece in pieces]
         took = {}
         for name, action in (

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,9 +24,10 @@ sys.path.insert(0, str(ROOT / "tests/support"))
 from network import Bridge  # noqa: E402
 from programs import marked_processes  # noqa: E402
 from servers import Minio, wait_for  # noqa: E402
-from testbed import Job  # noqa: E402
+from testbed import Job, Pod  # noqa: E402
 
 MEGABITS, SAVES = 500, 24
+BUFFER = "flyte-elastic-checkpoint"
 SEND_A_SHARE = "import socket, sys; socket.create_connection(sys.argv[1:3]).sendall(bytes(int(sys.argv[3])))"
 
 
@@ -51,26 +53,48 @@ class Run:
         (self._folder / f"save-{step}").touch()
         return self.events("saved", step=step)
 
-    def outrun_the_network(self, first: int) -> tuple[float, float]:
-        """Gives a save's time over a copy's, and the most memory of any pod over its share."""
-        saves, peak = [], 0
-        for step in range(first, first + SAVES):
+    def outrun_the_network(self, first: int, count: int = SAVES) -> tuple[float, float]:
+        """Gives the median save's time over a copy's, and the longest save's seconds."""
+        saves = []
+        for step in range(first, first + count):
             saves += self.save(step)
-            peak = max(peak, self._memory())
             time.sleep(0.5)
         save, copy = (statistics.median(each[name] for each in saves) for name in ("save", "copy"))
-        return save / copy, peak / SHARE
+        return save / copy, max(each["save"] for each in saves)
 
-    def _memory(self) -> int:
-        """The most that any pod has in checkpoint buffers."""
-        sizes: list[dict[int, int]] = []
-        for pod in self.job.pods.values():
-            sizes.append({})
-            for fd in (fd for p in marked_processes(pod.mark) for fd in Path(f"/proc/{p.pid}/fd").glob("*")):
+    @contextlib.contextmanager
+    def watching_memory(self) -> Iterator[list[float]]:
+        """Gives samples of the most that any pod has in checkpoint buffers, in shares."""
+        samples, is_over = [], threading.Event()
+
+        def watch() -> None:
+            while not is_over.wait(0.2):
+                samples.append(max(map(checkpoint_memory, list(self.job.pods.values()))) / SHARE)
+
+        with ThreadPoolExecutor(1) as pool:
+            watcher = pool.submit(watch)
+            try:
+                yield samples
+            finally:
+                is_over.set()
+        watcher.result()
+
+
+def checkpoint_memory(pod: Pod) -> int:
+    """A buffer that the agent has closed counts for as long as a worker has it mapped."""
+    sizes: dict[int, int] = {}
+    for process in marked_processes(pod.mark):
+        with contextlib.suppress(OSError):
+            for fd in Path(f"/proc/{process.pid}/fd").iterdir():
                 with contextlib.suppress(OSError):
-                    if "flyte-elastic-checkpoint" in os.readlink(fd):
-                        sizes[-1][fd.stat().st_ino] = fd.stat().st_size
-        return max(sum(each.values()) for each in sizes)
+                    if BUFFER in os.readlink(fd):
+                        sizes[fd.stat().st_ino] = fd.stat().st_size
+            for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines():
+                if BUFFER in line:
+                    addresses, _, _, _, inode, *_ = line.split()
+                    start, end = (int(address, 16) for address in addresses.split("-"))
+                    sizes[int(inode)] = max(end - start, sizes.get(int(inode), 0))
+    return sum(sizes.values())
 
 
 @contextlib.contextmanager
@@ -87,9 +111,8 @@ def attempts() -> Iterator[tuple]:
             (folder / "events").touch()
             paths = {"checkpointOutputPrefix": f"{bucket}/{number}", "prevCheckpointPrefix": f"{bucket}/{number - 1}"}
             env = minio.flyte_env | {"FLYTE_ELASTIC_UPLOAD_INTERVAL": "0.1" if number == 1 else "1000"}
-            job = Job.of_task(
-                hold_shards, {"folder": str(folder)}, folder, network, env | {"OMP_NUM_THREADS": "1"}, paths
-            )
+            env |= {"OMP_NUM_THREADS": "1", "FLYTE_ELASTIC_LOG_LEVEL": "DEBUG"}
+            job = Job.of_task(hold_shards, {"folder": str(folder)}, folder, network, env, paths)
             with contextlib.redirect_stdout(None), job:
                 for pod in range(pods):
                     job.start(pod)
@@ -139,25 +162,29 @@ def raw_socket() -> float:
 def measure() -> dict[str, float]:
     results = {"raw": raw_socket()}
     with attempts() as (attempt, is_stored):
-        with attempt(1, NODES) as run:
+        with attempt(1, NODES) as run, run.watching_memory() as in_uploads:
             saved = max(event["time"] for event in run.save(0))
             while not is_stored():
                 time.sleep(0.2)
             results["upload"] = time.time() - saved
             # Uploads follow each other without a pause here.
-            results["save in an upload"], results["memory"] = run.outrun_the_network(first=1)
+            results["save in an upload"], _ = run.outrun_the_network(first=1)
         with attempt(2, NODES + 1) as run:
             results["resume"] = run.when("loaded") - run.when("loading")
             run.job.pods[NODES].wait_for_line("standing by")
             step = run.events("loaded")[0]["step"] + SAVES
-            results["save"], memory = run.outrun_the_network(first=step - SAVES + 1)
-            results["memory"] = max(memory, results["memory"])
+            with run.watching_memory() as in_copies:
+                results["save"], results["longest save"] = run.outrun_the_network(first=step - SAVES + 1)
+                run.job.pods[0].wait_for_line(f"step {step} is on two nodes")
             for name, victim in (("restart", worker_of(run, 1)), ("pod", run.job.pods[1])):
                 run.save(step := step + 1)
-                time.sleep(3 * results["raw"])  # The copy under way ends, and then this step's.
+                run.job.pods[0].wait_for_line(f"step {step} is on two nodes")
                 began = time.time()
                 victim.kill()
                 results[name] = run.when("loaded", began, step=step) - began
+            with run.watching_memory() as after_a_loss:
+                run.outrun_the_network(first=step + 1, count=4)
+        results["memory"] = max(in_uploads + in_copies + after_a_loss)
     return results
 
 
@@ -167,10 +194,11 @@ def main(repeats: int) -> None:
     raw, restart = ours["raw"], ours["restart"]
     print(
         f"a share over a raw socket: {raw:.2f} s\n"
-        f"upload  {ours['upload']:.2f} s = {ours['upload'] / raw:.2f}x that, beside the copy to a peer\n"
+        f"upload  {ours['upload']:.2f} s = {ours['upload'] / raw:.2f}x that, with the copy to a peer\n"
         f"resume  {ours['resume']:.2f} s = {ours['resume'] / raw:.2f}x that\n"
         f"a killed pod, to the loaded step: {ours['pod']:.2f} s = {ours['pod'] / (raw + restart):.2f}x the sum of that "
         f"and a restart ({restart:.2f} s)\n"
         f"save    {ours['save']:.2f}x a copy into reused memory, and {ours['save in an upload']:.2f}x in an upload\n"
+        f"the longest save, which waits for a copy: {ours['longest save']:.2f} s\n"
         f"memory  {ours['memory']:.2f}x a node's share"
     )

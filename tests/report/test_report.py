@@ -82,9 +82,7 @@ def test_a_real_run_in_a_real_browser(browser, tmp_path, monkeypatch, capsys, fa
     (curve,) = (each for each in browser.find_elements(By.TAG_NAME, "figure") if each.text.startswith(MARKUP))
     assert curve.find_elements(By.TAG_NAME, "path")[1].get_attribute("d").count("M") == 2, "a NaN is a gap"
     assert "memory of each node" in text
-    assert bool(re.search(r"Step 1, stored .* before the end, at /\S+/elastic/step-0+1-2-0", text)) == (
-        status == "Failed"
-    )
+    assert status != "Failed" or re.search(r"Step 1, stored .* before the end, at /\S+/elastic/step-0+1-2-0", text)
     assert (browser.title, browser.find_elements(By.CSS_SELECTOR, "img, script, link")) == ("", [])
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert [lane.text for lane in browser.find_elements(By.CSS_SELECTOR, ".scroll .lane")] == ["node 0", "node 1"]

@@ -1,4 +1,4 @@
-"""When steps and files go to the blob store: now and then, in a flush, and for `persist`."""
+"""Sends steps and files to the blob store: while the job trains, in a flush, and for `persist`."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from ....config import LONGEST_WAIT
 from ....system.log import logger
 from ....system.threads import in_thread
 from ...format.location import UploadPolicy
-from ...format.messages import CheckpointError, Key, Step, Version
+from ...format.messages import CheckpointError, Step, Version
 from ..blob.catalog import Catalog
 from ..blob.store import patiently
 from ..files import Index
-from ..memory.room import uploads_copied_step
 from ..node import NodeCheckpoints, RoundState
 from ..peers.messages import FlushSteps
 from ..peers.team import SHORT_TIMEOUT, PeerError, Team
 from ..stored_files import store_files
 from .holds import HeldStep, hold_newest, hold_step
 from .step_upload import StepUpload
+from .upload_schedule import UploadSchedule, is_unstored
 
 FLUSH_ATTEMPTS = 3
 UPLOAD_PATIENCE = 600.0
@@ -38,15 +38,15 @@ class Uploader:
         self._persisted: dict[tuple[Version, str | None], str] = {}
         self._announced: tuple[Version, str] | None = None
         self._unfinished: Version | None = None
-        self._firsts_tried: set[tuple[int, bool]] = set()
-        self._is_failing = self._cannot_prune = False
+        self._schedule, self._is_news = UploadSchedule(node), partial(is_unstored, node)
+        self._is_failing = self._has_missed_a_node = self._cannot_prune = False
 
     async def run(self) -> None:
         with contextlib.suppress(CheckpointError):  # Even an attempt that never trains must point to the last.
             await patiently(lambda: self._catalog.link(only_if_used=True), quietly=True)
         while True:
-            await self._await_turn()
-            if current := self._directed_round():
+            interval = min(self._policy.interval_after(self._last_size), LONGEST_WAIT)
+            if current := await self._schedule.await_turn(interval):
                 await self._upload_in_passing(current)
 
     async def link(self) -> None:
@@ -131,51 +131,17 @@ class Uploader:
         if self._node.stored:
             await self._catalog.note_success(self._node.stored[0])
 
-    def _directed_round(self) -> RoundState | None:
-        current = self._node.round
-        return current if current and current.opening and current.peers.own == 0 and not current.is_over else None
-
-    async def _await_turn(self) -> None:
-        """The first step goes at once. So does the first after step 0, which may be from before there were weights."""
-
-        def first_step() -> tuple[int, bool] | None:
-            current, stored = self._directed_round(), self._node.stored
-            if not (current and (step := current.complete) and self._is_news(step)) or (stored and stored[0].step):
-                return None
-            first = current.serial, step.version.step > 0
-            return None if first in self._firsts_tried else first
-
-        interval = min(self._policy.interval_after(self._last_size), LONGEST_WAIT)
-        await self._node.changes.until(first_step, interval)
-        if first := first_step():
-            self._firsts_tried.add(first)
-
-    async def _hold_copied(self, current: RoundState, holds: contextlib.ExitStack) -> set[Step] | None:
-        """Gives the steps that may be uploaded, or None if any may. Copies then pause, if room is short."""
-        pool = self._node.buffers
-
-        def is_any_step_fine() -> bool:
-            has_news = (step := current.complete) and step.has_ranked_parts and self._is_news(step)
-            return not (has_news and uploads_copied_step(pool.state)) or bool(current.copies_fail_since)
-
-        def copied_parts() -> list[Key]:
-            keys = (key for key in pool.parts() if key.step.version == pool.state.copied)
-            return [key for key in keys if self._is_news(key.step)] if pool.state.copying is None else []
-
-        await self._node.changes.until(lambda: is_any_step_fine() or copied_parts() or current.is_over, UPLOAD_PATIENCE)
-        if is_any_step_fine():
-            return None
-        for key in (keys := copied_parts()):
-            holds.enter_context(pool.holding(key))
-        return {key.step for key in keys}
-
     async def _upload_in_passing(self, current: RoundState) -> None:
         try:
             with contextlib.ExitStack() as holds:
-                only = await self._hold_copied(current, holds)
+                only = await self._schedule.hold_copied(current, holds)
                 if not current.is_over and await in_thread("upload", self._may_upload):
                     await self._upload_newest(current, only=only)
-            self._is_failing = False
+            self._is_failing = self._has_missed_a_node = False
+        except PeerError as error:  # A node that is lost, or has finished, is reported as that.
+            if self._has_missed_a_node:
+                self._warn(error)
+            self._has_missed_a_node = True
         except Exception as error:
             self._warn(error)
 
@@ -233,9 +199,6 @@ class Uploader:
     async def _fence(self) -> None:
         if self._node.claim:
             await self._node.claim.renew()
-
-    def _is_news(self, step: Step) -> bool:
-        return self._node.stored is None or step.version > self._node.stored[0]
 
     def _note_stored(self, stored: tuple[Version, str] | None) -> None:
         if stored and (self._node.stored is None or stored > self._node.stored):
