@@ -92,6 +92,8 @@ class _Run(TrainerCallback):
         if self.resumed and not saver.is_own:  # What is logged is the mean over the ranks.
             self._loss = torch.stack([own["loss"] for own in saver.own_of_every_rank()]).mean()
         self._is_loss_owed = bool(self.resumed)
+        self._tokens_seen = 0
+        """In the steps that are done. Transformers 4 has counted the next one's first batch by the time of a save."""
         self._began = time.time() - (self.resumed["seconds"] if self.resumed else 0)
         wrappers: tuple[tuple[Any, str, Method], ...] = (
             (trainer, "get_train_dataloader", self._epochs.loader),
@@ -161,6 +163,7 @@ class _Run(TrainerCallback):
             self._restore()
         elif self._skips_data and self._epochs.batches:  # As the Trainer would, which has just loaded them.
             self._generators = generators.capture()
+        self._tokens_seen = self._trainer.state.num_input_tokens_seen
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._generators:
@@ -198,6 +201,7 @@ class _Run(TrainerCallback):
     ) -> None:
         log_save_and_evaluate(loss, *args, **kwargs)
         self._loss, trainer = loss, self._trainer
+        self._tokens_seen = trainer.state.num_input_tokens_seen
         if self._has_epoch_ended and (trainer.control.should_training_stop or self._epochs.is_the_last):
             self._saver.save(trainer.state.global_step, self._describe, is_last=True)
             self._best.put_back(on_every_node=True)
@@ -255,9 +259,10 @@ class _Run(TrainerCallback):
         self._trackers.keep()
         self._best.keep()
         callbacks = {name: _state_of(callback) for name, callback in self._stateful_callbacks().items()}
+        values = vars(state) | {"num_input_tokens_seen": self._tokens_seen}
         rest = {
             # As text, since it is quicker to make than a tree of a long log_history.
-            "state": json.dumps(vars(state), default=lambda value: getattr(value, "tolist", value.__str__)()),
+            "state": json.dumps(values, default=lambda value: getattr(value, "tolist", value.__str__)()),
             "callbacks": callbacks,
         }
         progress = epochs.describe() | {

@@ -1,5 +1,6 @@
 """Training that must not depend on the number of nodes: no dropout, samples of uneven length, a short last step."""
 
+import importlib
 import json
 import os
 import signal
@@ -113,9 +114,7 @@ def fine_tuner(model, folder, arguments):
 
 
 def with_lightning(prepare, at_step, variant="", loader=None, **arguments):
-    import lightning
-    from lightning.pytorch.callbacks import GradientAccumulationScheduler
-    from lightning.pytorch.strategies import ModelParallelStrategy
+    lightning = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pytorch"))
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -146,15 +145,16 @@ def with_lightning(prepare, at_step, variant="", loader=None, **arguments):
     lightning.seed_everything(0, verbose=False)
     defaults = {
         "accelerator": "cpu",
-        "strategy": ModelParallelStrategy(int(os.environ["WORLD_SIZE"]), 1) if variant == "FSDP2" else "auto",
         "max_epochs": 2,
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
+    if variant == "FSDP2":
+        defaults["strategy"] = lightning.strategies.ModelParallelStrategy(int(os.environ["WORLD_SIZE"]), 1)
     if variant == "scheduled":
-        defaults["callbacks"] = [GradientAccumulationScheduler({0: 2, 1: 3})]
+        defaults["callbacks"] = [lightning.callbacks.GradientAccumulationScheduler({0: 2, 1: 3})]
     else:
         defaults["accumulate_grad_batches"] = 1 if variant == "manual" else 2
     order = {"sampler": WeightedRandomSampler(range(1, SIZE + 1), SIZE)} if variant == "weighted" else {"shuffle": True}
