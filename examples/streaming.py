@@ -53,6 +53,7 @@ def pretrain(steps: int) -> float:
             disable_tqdm=True,
         ),
         train_dataset=stream,
+        callbacks=[Sabotage()],
     )
     return resumable(trainer).train().training_loss
 

@@ -22,6 +22,7 @@ ZERO = {
 
 @task(task_config=Elastic(nnodes=2, max_restarts=1))
 def train(steps: int) -> float:
+    import accelerate
     import deepspeed
     import transformers
 
@@ -35,12 +36,15 @@ def train(steps: int) -> float:
             if (os.environ["RANK"], state.global_step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", 20, "0"):
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # On CPUs, this spares it a C++ build.
+    if on_cpus := not torch.cuda.is_available():  # GPUs need none of this.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled first.
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        accelerate.PartialState(backend="gloo")  # Otherwise each rank would take itself for the only one.
     transformers.set_seed(0)
     arguments = transformers.TrainingArguments(  # Before the model, so that stage 3 shards it as it is made.
         current_context().working_directory,
         deepspeed=ZERO,
-        ddp_backend="nccl" if torch.cuda.is_available() else "gloo",
+        accelerator_config={"use_configured_state": on_cpus},
         max_steps=steps,
         learning_rate=0.01,
         logging_steps=10,

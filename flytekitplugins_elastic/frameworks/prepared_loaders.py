@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from .global_batch import may_change_size
 from .patches import refuse
 from .position import Position
 from .ranks import world_size
@@ -14,6 +15,11 @@ def refuse_setup(accelerator: Any) -> None:
     kind = accelerator.distributed_type.value
     if kind in ("MEGATRON_LM", "XLA"):
         refuse({"MEGATRON_LM": "Megatron-LM"}.get(kind, kind))
+    if kind == "DEEPSPEED" and accelerator.state.backend is None and may_change_size():
+        refuse(
+            "a range of nodes while Accelerate has no backend, so that each rank takes itself for the only one",
+            'on CPUs, begin with PartialState(backend="gloo"), as examples/with_deepspeed.py does',
+        )
     if kind == "FSDP" and not accelerator.is_fsdp2:
         refuse("FSDP1", "set fsdp_version to 2")
 

@@ -2,6 +2,7 @@
 
 import inspect
 
+import datasets
 import torchmetrics
 import transformers
 from lightning.pytorch import callbacks
@@ -32,3 +33,12 @@ def test_the_owner_of_a_collators_generator():
 
 def test_a_loaders_persistent_iterator():
     assert {"_iterator", "_initial_iter_for_state_dict"} <= vars(StatefulDataLoader([1])).keys()
+
+
+def test_the_stages_of_a_stream_of_datasets():
+    stream = datasets.Dataset.from_dict({"x": [1]}).to_iterable_dataset()
+    assert stream._starting_state_dict is None
+    assert len(datasets.interleave_datasets([stream, stream])._ex_iterable.ex_iterables) == 2
+    stage = stream.batch(by_column="x")._ex_iterable
+    assert stage.is_batch_accumulate_arrow_table_function
+    assert {"ex_iterable", "function", "fn_kwargs"} <= vars(stage).keys()

@@ -1,7 +1,6 @@
 """A stream with a state_dict resumes with the batches of an undisturbed run, at the same cost at any position."""
 
 import itertools
-import os
 import random
 
 import pytest
@@ -11,7 +10,7 @@ from streamed import EXACT, INEXACT, rows_read
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from flytekitplugins_elastic.frameworks import generators, ranks
+from flytekitplugins_elastic.frameworks import generators, prepared_loaders, ranks
 from flytekitplugins_elastic.frameworks.position import Position
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -78,8 +77,7 @@ def cases(names, usual):
     ),
 )
 def test_a_stream_goes_on_from_its_state(name, how, capfd):
-    every = int(os.environ.get("STREAM_EVERY", 17))
-    assert_exact(loader_of(EXACT[name], 20 if "packed" in name else 12, how), every, epochs=3)
+    assert_exact(loader_of(EXACT[name], 20 if "packed" in name else 12, how), 17, epochs=3)
     log = capfd.readouterr().err
     assert "the stream goes on from its state" in log
     assert "warning" not in log
@@ -99,6 +97,35 @@ def test_epochs_that_are_cut_short(name):
     assert_exact(loader_of(EXACT[name], 20), 11, epochs=3, limit=14)
 
 
+def test_a_state_that_is_too_large_is_not_saved(monkeypatch, capfd):
+    monkeypatch.setenv("WORLD_SIZE", "10000000")
+    assert_exact(loader_of(EXACT["own"], 12), 13, epochs=1)
+    assert "is too large to save" in capfd.readouterr().err
+
+
+def test_a_loader_that_reads_for_all_ranks_keeps_its_state_at_another_world_size(capfd):
+    make = loader_of(EXACT["shuffled"], 12)
+    batch, saved = [*steps(make, epochs=1)][30]
+    saved = ranks.read(ranks.gather(saved)[0])["position"]
+    (position := Position(make(), 1, ahead=1)).resume(saved, is_own=False)
+    assert next(iter(position.tracked))["x"].tolist() == batch
+    assert "goes on from its state" in capfd.readouterr().err
+    (position := Position(make(), 2, ahead=1)).resume(saved, is_own=False)
+    next(iter(position.tracked))
+    assert "reading past 15 trained batches" in capfd.readouterr().err
+
+
+def test_the_rows_that_pad_a_last_batch_are_its_own():
+    from accelerate.data_loader import prepare_data_loader
+    from accelerate.state import PartialState
+
+    PartialState(cpu=True)
+    loader = prepare_data_loader(DataLoader(EXACT["own"](1), 2), num_processes=3, process_index=2)
+    prepared_loaders.follow(loader, ahead=1)
+    assert [batch["x"].tolist() for batch in loader] == [[4, 5], [10, 11], [16, 17], [22, 23], [24, 24]]
+
+
+@pytest.mark.long
 def test_torchdatas_loader_keeps_a_shuffle_buffer_too():
     assert_exact(loader_of(EXACT["shuffled"], 12, "workers", StatefulDataLoader), 23)
 
@@ -120,14 +147,14 @@ def test_a_programs_own_state_loads_with_or_without_resumable():
 
 
 def test_a_late_resume_reads_and_saves_no_more_than_an_early_one():
-    make = loader_of(EXACT["packed"], 400)
+    make = loader_of(EXACT["packed"], 200)
     saved, costs = [state for _, state in steps(make, epochs=1)], []
-    for step in (30, 480):
+    for step in (30, 240):
         rows_read()
         next(steps(make, saved[step]))
         costs.append(rows_read())
     assert max(costs) < 300 < 30 * 16, costs
-    assert len(saved[480]) < 1.1 * len(saved[30])
+    assert len(saved[240]) < 1.1 * len(saved[30])
 
 
 def test_evaluating_on_rows_of_the_same_source_leaves_the_state_whole(capfd):

@@ -1,7 +1,10 @@
 """Each library resumes a stream of `datasets` from its state, on real workers. test_streams.py has the permutations."""
 
 import json
+import re
+from pathlib import Path
 
+import programs
 import pytest
 from streamed import rows_read
 from trainers import batches_taken, train
@@ -47,3 +50,9 @@ def test_a_killed_worker_does_not_read_the_epoch_again(library, options, base, t
     log = capfd.readouterr().err
     assert "the stream goes on from its state" in log
     assert "reading past" not in log
+
+
+@LONG
+def test_the_example(tmp_path):
+    output = programs.run(Path(__file__).parents[2] / "examples/streaming.py", cwd=tmp_path)
+    assert re.search(r"(?s)SIGKILL.*goes on from its state.*the resume is verified.*mean loss: [01]\.", output), output

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -27,6 +28,8 @@ def whole_state(engine):
     """By DeepSpeed's own functions: the weights, their float32 copies and Adam's moments."""
     from deepspeed import utils, zero
 
+    if relink := getattr(engine.optimizer, "_relink_hp_params_optimizer_state", None):
+        relink()  # Stages 1 and 2 would show the moments of their first group alone.
     found = {name: buffer.clone() for name, buffer in engine.module.named_buffers()}
     for name, parameter in engine.module.named_parameters():
         with zero.GatheredParameters([parameter]):
@@ -44,7 +47,8 @@ def summary(engine):
     return {"state": hashlib.sha256(data).hexdigest(), "steps": engine.global_steps, "scale": scale}
 
 
-def with_transformers(strike, config, base, plain=False, hold_batch=True, peft=False, dropout=0.1, **arguments):
+def with_transformers(strike, config, base, plain=False, has_backend=True, peft=False, dropout=0.1, **arguments):
+    import accelerate
     import transformers
 
     class Trainer(transformers.Trainer):
@@ -55,7 +59,12 @@ def with_transformers(strike, config, base, plain=False, hold_batch=True, peft=F
     transformers.set_seed(0)
     defaults = {"max_steps": 6, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "logging_steps": 2}
     defaults |= {"learning_rate": 0.01, "weight_decay": 0.1, "save_strategy": "no", "disable_tqdm": True}
-    args = transformers.TrainingArguments("output", deepspeed=config, ddp_backend="gloo", **defaults | arguments)
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True  # With use_cpu, it would not use DeepSpeed.
+    defaults |= {"bf16": "bf16" in config, "accelerator_config": {"use_configured_state": has_backend}}
+    if has_backend:
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        assert accelerate.PartialState(backend="gloo").num_processes == int(os.environ["WORLD_SIZE"])
+    args = transformers.TrainingArguments("output", deepspeed=config, **defaults | arguments)
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     model = transformers.GPT2LMHeadModel.from_pretrained(base, **rates).train()
     if peft:
@@ -63,7 +72,7 @@ def with_transformers(strike, config, base, plain=False, hold_batch=True, peft=F
 
         model = get_peft_model(model, LoraConfig(r=2, fan_in_fan_out=True))
     trainer = Trainer(model, args, train_dataset=trainers.Tokens(36, is_random=bool(dropout)))
-    (trainer if plain else resumable(trainer, every=1, hold_batch=hold_batch)).train()
+    (trainer if plain else resumable(trainer, every=1)).train()
     return trainer.model_wrapped, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
@@ -74,7 +83,10 @@ def with_accelerate(strike, config, plain=False):
     plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config)
     backend = accelerate.InitProcessGroupKwargs(backend="gloo")
     runner = accelerate.Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2, kwargs_handlers=[backend])
+    assert runner.num_processes == int(os.environ["WORLD_SIZE"])
     model = trainers.network(16)
+    if "fp16" in config:
+        del model[3]  # A CPU has no batch norm for it.
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
     loader = DataLoader(trainers.Tokens(96), 2, shuffle=True)
@@ -101,8 +113,10 @@ def train(folder: str, library: str, stage: int, options: str = "{}") -> str:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled first.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It is, though slowly.
     here, rank, size, settings = Path(folder), os.environ["RANK"], os.environ["WORLD_SIZE"], json.loads(options)
     os.chdir(here)
+    warnings.simplefilter("ignore", FutureWarning)  # One for each collective.
 
     def strike(step, engine):
         if (here / f"note-{step}").exists() and not (here / f"state-{step}-{size}-{rank}").exists():
