@@ -176,7 +176,7 @@ def test_finished_runs_take_no_memory_and_another_kind_of_run_is_refused(base):
     gc.disable()
     try:
         for _ in range(4):
-            trainers.with_transformers(prepare, count_models, base, size=4)
+            trainers.with_transformers(prepare, count_models, base, size=4, report_to="none")
             sizes.append(len({key.step.run for key in connection._standalone.node.buffers.parts()}))
     finally:
         gc.enable()

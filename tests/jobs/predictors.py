@@ -50,9 +50,8 @@ def with_transformers(prepare, strike, base, data, noise=0, **arguments):
         seen.extend(predicted.label_ids)
         return {"seen": len(seen)}
 
-    args = transformers.TrainingArguments(
-        tempfile.mkdtemp(dir=base), per_device_eval_batch_size=2, use_cpu=True, disable_tqdm=True, **arguments
-    )
+    arguments |= {"per_device_eval_batch_size": 2, "use_cpu": True, "disable_tqdm": True, "report_to": "none"}
+    args = transformers.TrainingArguments(tempfile.mkdtemp(dir=base), **arguments)
     model = transformers.GPT2LMHeadModel.from_pretrained(base)
     trainer = Trainer(model, args, compute_metrics=count, preprocess_logits_for_metrics=lambda each, _: each[..., 1:3])
     logits, labels, metrics = prepare(trainer).predict(data)
