@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import inspect
 import os
 import tempfile
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import flyte.config
 import flyte.report
 from flyte.errors import NonRecoverableError, RuntimeUserError
 from flyte.extend import AsyncFunctionTaskTemplate
@@ -24,6 +26,7 @@ from ..engine.protocol.blame import explain
 from ..engine.protocol.messages import Failure
 from ..engine.worker.nccl_timeout import set_default_nccl_timeout
 from ..engine.worker.node_record import NodeRecord
+from ..system import pause
 from . import internals
 from .config import COLLECTIVE_TIMEOUT
 from .output_directories import OutputDirectories, Uploads
@@ -35,7 +38,14 @@ class _Revival:
     """Acts as it is unpickled, which is before the user's module is imported."""
 
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return internals.revive_background_loop, ()
+        return _revive, ()
+
+
+def _revive() -> None:
+    internals.revive_background_loop()
+    # As its first task is defined, Flyte runs git to find its config file. If that file is bad, it says so then.
+    with contextlib.suppress(Exception):
+        pause.do_ahead(flyte.config.auto)
 
 
 @dataclass(frozen=True)

@@ -255,6 +255,36 @@ def test_the_command_line_has_standbys_too(tmp_path, method):
         program.assert_nothing_is_left()
 
 
+@pytest.mark.long
+def test_flyte_2_has_standbys_too(tmp_path):
+    source = """
+        import os, time
+        import flyte
+        from flytekitplugins_elastic import checkpoint
+        from flytekitplugins_elastic.flyte2 import Elastic
+
+        env = flyte.TaskEnvironment("train", plugin_config=Elastic(standby=True))
+
+        @env.task
+        def train() -> str:
+            if checkpoint.load() is None:
+                checkpoint.save({}, step=1)
+                while not os.path.exists("go"):
+                    time.sleep(0.02)
+                raise ValueError
+            return os.environ["TORCHELASTIC_RESTART_COUNT"]
+
+        if __name__ == "__main__":
+            flyte.init()
+            print("restarts:", flyte.run(train).outputs()[0])
+    """
+    env = {"DO_NOT_TRACK": "1", "HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
+    with programs.Program(programs.write(tmp_path / "wf.py", source, ""), env=env, cwd=tmp_path) as program:
+        assert "paused at its first use of checkpoint" in program.read_until(READY)
+        (tmp_path / "go").touch()
+        assert re.search(r"(?s)round 2 starts from standby workers.*restarts: 1", program.finish())
+
+
 def test_training_goes_on_while_a_pod_joins_and_while_one_is_evicted(tmp_path, network):
     config = Elastic("2:3", rdzv_configs={"last_call_timeout": 0}, standby=True)
     inputs = {"folder": str(tmp_path), "steps": 10**6, "sharded": True, "pause": 0.1}

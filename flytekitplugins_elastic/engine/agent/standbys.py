@@ -69,8 +69,9 @@ class Standbys:
     def take(self, view: View) -> tuple[StandbyGroup, View]:
         """For the round that starts from them. In the view that it gives, the store's port is that of theirs."""
         assert self._waiting, "the node's rules know that it has standbys"
-        self._waiting, self._promoted = None, self._waiting
-        return self._promoted, replace(view, members=self._members)
+        group = self._promoted = self._waiting
+        self._waiting = None
+        return group, replace(view, members=self._members)
 
     def discard(self) -> None:
         self._close(self._waiting)

@@ -13,7 +13,6 @@ from .spies import Observer, SpiedCall
 
 _STARTS_A_PROCESS = ("os.fork", "os.forkpty", "os.spawn", "os.posix_spawn", "os.system", "subprocess.Popen")
 _IMPORT_MACHINERY = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "zipimport")
-_COLD_START = "engine.worker.cold_start"
 
 _NATIVE_WRITERS = (
     ("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer"),
@@ -61,10 +60,6 @@ def audit_handlers(files: FileGuard, pause: Callable[[str], None]) -> dict[str, 
         files.change(source, source_fd)
         files.change(target, target_fd)
 
-    def replace_process(program: Any, *_: object) -> None:
-        if not _caller().f_globals.get("__name__", "").endswith(_COLD_START):  # That one is guarded again.
-            pause(f"before it runs {program}")
-
     def bind(_: object, address: Any) -> None:
         if not (isinstance(address, tuple) and address[1:2] == (0,)):  # Any free port is nobody else's.
             pause(f"before it listens at {address!r}")
@@ -84,7 +79,7 @@ def audit_handlers(files: FileGuard, pause: Callable[[str], None]) -> dict[str, 
         **dict.fromkeys(("fcntl.flock", "fcntl.lockf"), lambda fd, operation, *_: files.lock(fd, operation)),
         "sqlite3.connect": lambda database: database in ("", ":memory:") or files.write(database),
         **dict.fromkeys(_STARTS_A_PROCESS, lambda *_: pause("before it starts a process")),
-        "os.exec": replace_process,
+        "os.exec": lambda program, *_: pause(f"before it runs {program}"),
         **dict.fromkeys(
             ("os.kill", "os.killpg"),
             lambda pid, number: number and pid != os.getpid() and pause("before it signals a process"),

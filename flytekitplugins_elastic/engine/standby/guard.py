@@ -48,7 +48,7 @@ class Guard:
         self._spy_on(variable_reads(self._pause))
         handlers.update(audit_handlers(self._files, self._pause))
         sys.addaudithook(audit)
-        pause.use(partial(observe, self._pause))
+        pause.use(partial(observe, self._pause), observe)
 
     def stale_read(self) -> str | None:
         """Why this standby must not go on, or None. Any thread may ask. The answer holds once training has ended."""
@@ -64,7 +64,7 @@ class Guard:
         """Any thread may call it, and more than once. The variables must have their final values by then."""
         with self._lifting:
             self._handlers.clear()
-            pause.use(None)
+            pause.use(None, None)
             self._spies.remove()
             self._undo.close()
             self._lifted.set()

@@ -58,12 +58,12 @@ def stand_by(orders: int, tell: Callable[[StandbyNews], None]) -> None:
     def promote(variables: dict[str, str]) -> None:
         global _put_off
         os.environ.update(variables)
+        tell(StandbyNews("promoted"))  # First, since a program that has not paused may replace this process at once.
         guard.lift()
         with _lock:
             for function in _put_off or ():
                 function()
             _put_off = None
-        tell(StandbyNews("promoted"))
         is_promoted.set()
 
     def take_orders() -> None:
