@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(ROOT / ".tools/bin")])
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["DO_NOT_TRACK"] = "true"
 # Tests of GPU sharing fake their devices, and the rest must not depend on the machine's.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 gc.set_threshold(200_000)  # As in tests/startup.

@@ -27,6 +27,7 @@ if os.environ.get("ALL_EXAMPLES"):  # `make examples`. The first downloads a mod
     EXAMPLES["image_spec"] = "4 workers took part"
 
 
+@pytest.mark.trainers
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=pytest.mark.long) if name in SLOW else name for name in EXAMPLES],

@@ -3,17 +3,19 @@
 import json
 import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from servers import wait_for
 from testbed import Job
 from trainers import batches_taken, train
+from whole_run import run_on_pods
 
 from flytekitplugins_elastic import Elastic
 
 
 def cases(*each):
-    """The first is in every run. Each costs a minute of imports, in pods that do not share them."""
+    """The first is in every run."""
     return each if os.environ.get("ALL_FRAMEWORKS") else each[:1]
 
 
@@ -34,6 +36,34 @@ def undisturbed(folder, config, library, options):
     return json.loads(train.with_config(config)(folder=str(folder / "calm"), library=library, options=options))
 
 
+def after_faults_and_a_retry(task, inputs, network, replaced_at, failed_at):
+    """A worker is killed in step 3, then a pod is replaced, and then a second kill fails the attempt."""
+    folder, task = Path(inputs["folder"]), task.with_config(Elastic(2, max_restarts=1))
+
+    def attempt(number):
+        paths = {"checkpointOutputPrefix": folder / f"{number}", "prevCheckpointPrefix": folder / f"{number - 1}"}
+        return Job.of_task(task, inputs, folder / f"attempt-{number}", network, paths=paths)
+
+    for name in ("3-1-worker", f"hold-{replaced_at}", f"{failed_at}-0-worker"):
+        (folder / name).touch()
+    with attempt(1) as job:
+        job.start()
+        wait_for(lambda: len(list(folder.glob(f"held-{replaced_at}-*"))) == 2, job.logs)
+        job.pods[0].kill()
+        job.pods[0].wait()
+        job.pods[1].wait_for_line("is gone")
+        (folder / f"hold-{replaced_at}").unlink()
+        job.start(0)
+        assert "SIGKILL" in job.finish().error.message
+        assert job.logs().count("resuming from step") >= 2
+        assert "the resume is verified" in job.logs()
+    with attempt(2) as job:
+        job.start()
+        result = json.loads(job.finish().text)
+        assert "in the blob store" in job.logs()
+    return result
+
+
 @pytest.mark.parametrize(
     ("library", "variant"), cases(("transformers", "FSDP2"), ("transformers", "PEFT"), ("lightning", "FSDP2"))
 )
@@ -41,29 +71,21 @@ def test_a_killed_worker_a_replaced_pod_and_a_retry(tmp_path, network, base, lib
     options = options_of(library, base, size=44, variant=variant)
     expected = undisturbed(tmp_path, Elastic(nproc_per_node=2), library, options)
     inputs = {"folder": str(tmp_path), "library": library, "options": options}
-
-    def attempt(number):
-        paths = {"checkpointOutputPrefix": tmp_path / f"{number}", "prevCheckpointPrefix": tmp_path / f"{number - 1}"}
-        task = train.with_config(Elastic(2, max_restarts=1))
-        return Job.of_task(task, inputs, tmp_path / f"attempt-{number}", network, paths=paths)
-
-    for name in ("3-1-worker", "hold-5", "10-0-worker"):
-        (tmp_path / name).touch()
-    with attempt(1) as job:
-        job.start()
-        wait_for(lambda: len(list(tmp_path.glob("held-5-*"))) == 2, job.logs)
-        job.pods[0].kill()
-        job.pods[0].wait()
-        job.pods[1].wait_for_line("is gone")
-        (tmp_path / "hold-5").unlink()
-        job.start(0)
-        assert "SIGKILL" in job.finish().error.message
-        assert job.logs().count("resuming from step") >= 2
-    with attempt(2) as job:
-        job.start()
-        assert json.loads(job.finish().text) == expected
-        assert "in the blob store" in job.logs()
+    assert after_faults_and_a_retry(train, inputs, network, replaced_at=5, failed_at=10) == expected
     assert Counter(step for step, *_ in batches_taken(tmp_path))[0] == 4, "it started afresh"
+
+
+@pytest.mark.parametrize("library", cases("lightning", "transformers"))
+def test_the_best_model_and_the_logs_are_those_of_an_undisturbed_run(tmp_path, network, library):
+    for name in ("undisturbed", "killed"):
+        (tmp_path / name).mkdir()
+    on_one_node = run_on_pods.with_config(Elastic(nproc_per_node=2, start_method="fork"))
+    expected = json.loads(on_one_node(library=library, folder=str(tmp_path / "undisturbed")))
+    inputs = {"folder": str(tmp_path / "killed"), "library": library}
+    # The best model is that of step 4 under Transformers, and of step 6 under Lightning.
+    assert after_faults_and_a_retry(run_on_pods, inputs, network, replaced_at=7, failed_at=8) == expected
+    assert len(list(tmp_path.glob("killed/disk-*"))) == 5
+    assert (len(expected["logs"]["tensorboard"]), expected["every rank has the best"]) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from flytekitplugins_elastic import Elastic, resumable
 
 @task(task_config=Elastic())
 def run_on_pods(library: str, folder: str) -> str:
-    """A file `kill-STEP-RANK` scripts one kill, and `hold-STEP` keeps the job from going further."""
+    """A file `STEP-RANK-worker` scripts one kill, and `hold-STEP` keeps the job from going further."""
     here, cases, trainers = Path(folder), importlib.import_module(f"matrix.{library}_cases"), []
     pod_started = psutil.Process(int(os.environ["FLYTE_ELASTIC_AGENT_PID"])).create_time()
     (disk := here / f"disk-{socket.gethostname()}-{pod_started:.0f}").mkdir(exist_ok=True)
@@ -38,7 +38,7 @@ def run_on_pods(library: str, folder: str) -> str:
         while (here / f"hold-{step}").exists():
             (here / f"held-{step}-{data.rank()}").touch()
             time.sleep(0.02)
-        if (kill := here / f"kill-{step}-{data.rank()}").exists():
+        if (kill := here / f"{step}-{data.rank()}-worker").exists():
             kill.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -25,10 +25,10 @@ PLUGIN = "flytekitplugins_elastic"
 LAYERS = {
     "first": f"""
         torch torch._dynamo torch.distributed.elastic.rendezvous pytest grpc fsspec.implementations.http requests
-        click yaml cloudpickle torch.distributed.checkpoint
+        click yaml cloudpickle rich.console torch.distributed.checkpoint
         {PLUGIN}.engine.agent.runner {PLUGIN}.engine.planning {PLUGIN}.checkpoint.client.session
     """,
-    "trainers": "transformers.trainer transformers.models.gpt2.modeling_gpt2 scipy.signal",
+    "trainers": "transformers.trainer transformers.models.gpt2.modeling_gpt2 scipy.signal sklearn.datasets",
     "flytekit": "flytekit flytekit.bin.entrypoint",
 }
 """Lightning reads its rank at import, so no process that workers share can have it."""

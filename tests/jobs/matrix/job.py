@@ -19,7 +19,10 @@ from . import data, records
 
 IMPORTED_LATER = {
     "lightning": ["adlfs", "gcsfs", "s3fs", "torch._dynamo", "flytekitplugins_elastic.frameworks.lightning_trainer"],
-    "transformers": ["datasets", "flytekitplugins_elastic.frameworks.transformers_trainer"],
+    "transformers": [
+        *("datasets", "transformers.trainer", "transformers.models.gpt2.modeling_gpt2"),
+        "flytekitplugins_elastic.frameworks.transformers_trainer",
+    ],
     "MLflow": ["mlflow", "mlflow.store.tracking.file_store", "mlflow.tracking.context.registry"],
     "Wandb": ["wandb"],
     "TensorBoard": ["torch.utils.tensorboard"],
