@@ -320,7 +320,7 @@ def _spec(request: JobRequest, join: JoinSpec, workers: int, env: dict[str, str]
         blob=None if config.checkpoint_path else request.checkpoints,
         keeps_last_step=config.checkpoint_path is not None,
         uploads=UploadPolicy.parse(os.environ),
-        spare_buffers=parse_count("FLYTE_ELASTIC_SPARE_BUFFERS", os.environ.get("FLYTE_ELASTIC_SPARE_BUFFERS") or 0),
+        extra_buffers=parse_count("FLYTE_ELASTIC_EXTRA_BUFFERS", os.environ.get("FLYTE_ELASTIC_EXTRA_BUFFERS") or 0),
     )
 
 

@@ -117,7 +117,7 @@ class Spec:
     keeps_last_step: bool = False
     """Checkpoints outlive the job, so the last one is stored however it ends."""
     uploads: UploadPolicy = field(default_factory=UploadPolicy)
-    spare_buffers: int = 0
+    extra_buffers: int = 0
     """How many more copies of its checkpoint a node may hold than it needs."""
     simulated: Sequence[Spec] = ()
     """The other nodes of a local run."""

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -23,9 +24,12 @@ from servers import wait_for
 from flytekitplugins_elastic.checkpoint.client.session import Session
 from flytekitplugins_elastic.checkpoint.format.location import BlobLocation
 from flytekitplugins_elastic.checkpoint.format.messages import Reserve, Reserved, Step, Version
+from flytekitplugins_elastic.checkpoint.server import backpressure
 from flytekitplugins_elastic.checkpoint.server.backpressure import Backpressure
+from flytekitplugins_elastic.checkpoint.server.memory import buffer
 from flytekitplugins_elastic.checkpoint.server.memory.room import CHEAP_PART
-from flytekitplugins_elastic.checkpoint.server.steps import copy_director
+from flytekitplugins_elastic.checkpoint.server.steps import copier, copy_director
+from flytekitplugins_elastic.system.threads import in_thread
 
 LARGE = 2 * CHEAP_PART
 
@@ -176,13 +180,13 @@ def test_a_peer_that_stalls_gets_a_warning_and_then_its_copy(cluster, caplog, mo
     assert caplog.text.count("cannot copy") == 1
 
 
-@pytest.mark.parametrize("spare_buffers", [0, 1])
-def test_saves_that_outrun_copies_and_uploads_stop_neither_and_take_four_shares(tmp_path, monkeypatch, spare_buffers):
+@pytest.mark.parametrize("extra_buffers", [0, 1])
+def test_saves_that_outrun_copies_and_uploads_stop_neither_and_take_four_shares(tmp_path, monkeypatch, extra_buffers):
     monkeypatch.setenv("FLYTE_ELASTIC_UPLOAD_INTERVAL", "0.01")
     monkeypatch.setenv("FLYTE_ELASTIC_UPLOAD_MIB_PER_SECOND", "50")
     monkeypatch.setattr(copy_director, "STALL_SHARE", 0.5)
     before, share, peak, stored = checkpoint_memory(), 4 << 20, 0, set()
-    with Cluster(in_folder(tmp_path), spare_buffers=spare_buffers) as cluster:
+    with Cluster(in_folder(tmp_path), extra_buffers=extra_buffers) as cluster:
         ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
         for step in itertools.count():
             save(ranks, step, per_rank=share)
@@ -191,7 +195,47 @@ def test_saves_that_outrun_copies_and_uploads_stop_neither_and_take_four_shares(
             if len(stored) > 4:
                 break
         wait_until_copied(nodes, step)
-    assert 3 < peak / 2 / share < 4.3 + spare_buffers
+    assert 3 < peak / 2 / share < 4.3 + extra_buffers
+
+
+def test_a_save_waits_for_a_slow_copy_for_as_long_as_that_takes(cluster, caplog, monkeypatch):
+    may_end, send = threading.Event(), copier.send_own_parts
+
+    async def send_slowly(*args):
+        await in_thread("link", may_end.wait, 60)
+        await send(*args)
+
+    ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+    save(ranks, 1, per_rank=LARGE)
+    wait_until_copied(nodes, 1)
+    monkeypatch.setattr(copier, "send_own_parts", send_slowly)
+    monkeypatch.setattr(copy_director, "NOTABLE_STALL", 0)
+    save(ranks, 2, per_rank=LARGE)
+    with ThreadPoolExecutor() as pool, caplog.at_level("INFO", "flytekitplugins_elastic"):
+        with mock.patch.object(backpressure, "RANKS_PATIENCE", 0.05):
+            wait_for(lambda: nodes[0].node.backpressure._copies, "the first node's part in the copy")
+            saving = pool.submit(save, ranks, 3, LARGE)
+            wait_for(lambda: caplog.text.count("step 3 waits for the copy") > 2, "the wait")
+        assert not saving.done()
+        may_end.set()
+        saving.result()
+    wait_until_copied(nodes, 3)
+    assert "saves come faster than shards can be copied" in caplog.text
+
+
+def test_a_node_that_has_no_memory_for_a_fourth_share_says_so_and_keeps_the_copied_step(cluster, caplog, monkeypatch):
+    ranks = cluster.start_round(*(nodes := cluster.new_nodes(2)))
+    save(ranks, 1, per_rank=LARGE)
+    wait_until_copied(nodes, 1)
+    with without_background_copies(nodes[0]):
+        save(ranks, 2, per_rank=LARGE)
+        monkeypatch.setattr(buffer, "free_memory", lambda: 0)
+        for step in (3, 4):
+            save(ranks, step, per_rank=LARGE)
+    monkeypatch.undo()
+    assert caplog.text.count("saves write over earlier steps") == len(nodes)
+    nodes[1].close()
+    assert_resumes(cluster.start_round(nodes[0], cluster.new_node()), 1)
 
 
 def begin_saving(session, step):

@@ -38,7 +38,7 @@ BUGS = {
     "keeps one step too few": (room, "or version >= state.confirmed", "or version > state.confirmed", "saved is lost"),
     "forgets the copied step": (room, "state.resumed, state.copied, ", "state.resumed, ", "lost with one node"),
     "copies in no room": (room, "and of_the_copy == [True]", "and False", "waits for ever"),
-    "copies beside an upload": (room, "if not state.spare_buffers and any(", "if False and any(", "waits for ever"),
+    "copies beside an upload": (room, "if not state.extra_buffers and any(", "if False and any(", "waits for ever"),
     "uploads the newest": (room, "> 1 and bool(_large_shards(state))", "> 1 and False", "waits for ever"),
     "follows a late plan": (retention, " if event.serial > self.state.plan", "", "is lost|waits for ever|not copied"),
     "drops a hand-over": (

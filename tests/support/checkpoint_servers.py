@@ -23,10 +23,10 @@ def in_folder(folder, previous=None, claimant=None):
 
 
 class Cluster(contextlib.ExitStack):
-    def __init__(self, blob=None, workers=1, spare_buffers=0):
+    def __init__(self, blob=None, workers=1, extra_buffers=0):
         """Unless it sets an interval for uploads, a test has steps stored only when it asks for that."""
         super().__init__()
-        self._uploads, self._spare_buffers = "FLYTE_ELASTIC_UPLOAD_INTERVAL" in os.environ, spare_buffers
+        self._uploads, self._extra_buffers = "FLYTE_ELASTIC_UPLOAD_INTERVAL" in os.environ, extra_buffers
         self._blob, self._workers, self._round = blob, workers, 0
         self._clients = []
         self.callback(self.end_workers)
@@ -34,7 +34,7 @@ class Cluster(contextlib.ExitStack):
 
     def new_node(self, report=lambda *_: None, blob=None):
         policy = UploadPolicy.parse(os.environ)
-        server = CheckpointServer("127.0.0.1", policy, report, lambda: self._uploads, self._spare_buffers)
+        server = CheckpointServer("127.0.0.1", policy, report, lambda: self._uploads, self._extra_buffers)
         self.callback(server.close)
         if blob or self._blob:
             server.use(blob or self._blob).result()

@@ -92,9 +92,9 @@ class RoundState:
 
 
 class NodeCheckpoints:
-    def __init__(self, report: NewsCallback, spare_buffers: int) -> None:
+    def __init__(self, report: NewsCallback, extra_buffers: int) -> None:
         self.files, self.changes, self.spares = Files(), Changes(), Spares()
-        self.buffers = BufferPool(spare_buffers, self.changes.announce, self.spares.take)
+        self.buffers = BufferPool(extra_buffers, self.changes.announce, self.spares.take)
         self.backpressure = Backpressure(self.buffers, self.changes)
         self.token, self.report = secrets.token_hex(16), report
         self.round: RoundState | None = None

@@ -47,7 +47,7 @@ class CheckpointServer:
         uploads: UploadPolicy | None = None,
         report: NewsCallback = lambda *_: None,
         may_upload: Callable[[], bool] = lambda: True,
-        spare_buffers: int = 0,
+        extra_buffers: int = 0,
     ) -> None:
         """Without a host it serves no peers. `may_upload` is asked on a thread, before each periodic upload."""
         name = f"flyte-elastic-{secrets.token_hex(8)}"
@@ -57,7 +57,7 @@ class CheckpointServer:
         self._port = remote.getsockname()[1] if remote else 0
 
         async def start() -> None:
-            node = self.node = NodeCheckpoints(report, spare_buffers)
+            node = self.node = NodeCheckpoints(report, extra_buffers)
             service = self._service = Service(node, uploads or UploadPolicy(), may_upload)
             self._workers = Listener(local, node.token, WorkerRequest, partial(WorkerConnection, service))
             self._peers = Listener(remote, node.token, PeerRequest, partial(PeerConnection, service))

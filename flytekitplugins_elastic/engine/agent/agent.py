@@ -88,7 +88,7 @@ class Agent(contextlib.AsyncExitStack):
             stack.push_async_callback(self._leave)
             host, is_current = self._membership.bind_host, self._membership.is_current
             report = partial(on_loop, self._note_step)
-            self._checkpoints = CheckpointServer(host, spec.uploads, report, is_current, spec.spare_buffers)
+            self._checkpoints = CheckpointServer(host, spec.uploads, report, is_current, spec.extra_buffers)
             stack.callback(self._checkpoints.close)
             stack.push_async_callback(self._release_checkpoint_path)
             self._preloader = Preloader(spec, self._launcher)

@@ -35,11 +35,11 @@ class Job:
     def __init__(self, chance, verbose):
         self.chance, self.trace, self.seen = chance, print if verbose else lambda *_: None, Counter()
         self.sizes, self.workers = chance.choice(STATES), chance.choice((1, 1, 2))
-        self.saves_in_background, self.spare_buffers = chance.random() < 0.5, chance.choice((0, 0, 0, 1, 2))
+        self.saves_in_background, self.extra_buffers = chance.random() < 0.5, chance.choice((0, 0, 0, 1, 2))
         self.nodes, self._born = [], 0
         self._saved = self._copied = self._handed_over = None
         self._is_settling = self.is_broken = False
-        self.trace(self.sizes, f"{self.workers=} {self.saves_in_background=} {self.spare_buffers=}")
+        self.trace(self.sizes, f"{self.workers=} {self.saves_in_background=} {self.extra_buffers=}")
         for _ in range(chance.choice((1, 2, 2, 3, 4))):
             self._add_node()
 
@@ -96,7 +96,7 @@ class Job:
         for kind, count in Counter(node.kinds.values()).items():
             shares = count if kind == "state" else count / self.workers
             bound = (
-                CHEAP_BUFFERS + 2 if self.sizes[kind] < LARGE else (3 if kind == "state" else 4) + self.spare_buffers
+                CHEAP_BUFFERS + 2 if self.sizes[kind] < LARGE else (3 if kind == "state" else 4) + self.extra_buffers
             )
             assert shares <= bound, f"a node holds {shares} times its {kind}"
 

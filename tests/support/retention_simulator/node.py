@@ -8,7 +8,7 @@ from flytekitplugins_elastic.checkpoint.server.memory import retention_io as io
 
 class Node:
     def __init__(self, job, name):
-        self._job, self.name, self.state = job, name, io.Retention(job.spare_buffers)
+        self._job, self.name, self.state = job, name, io.Retention(job.extra_buffers)
         self.labels, self.kinds = {}, {}
         self._users = Counter()
 

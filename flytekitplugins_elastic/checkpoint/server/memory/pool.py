@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
+from ....system.log import logger
 from ...format.messages import CheckpointError, Key
 from . import retention
 from . import retention_io as io
@@ -14,9 +15,10 @@ from .room import CHEAP_PART
 
 
 class BufferPool:
-    def __init__(self, spare_buffers: int, on_change: Callable[[], None], new_buffer: Callable[[int], Buffer]) -> None:
-        self.state, self._on_change, self._new_buffer = io.Retention(spare_buffers), on_change, new_buffer
+    def __init__(self, extra_buffers: int, on_change: Callable[[], None], new_buffer: Callable[[int], Buffer]) -> None:
+        self.state, self._on_change, self._new_buffer = io.Retention(extra_buffers), on_change, new_buffer
         self._buffers: dict[int, Buffer] = {}
+        self._has_warned = False
 
     def tell(self, event: io.RetentionEvent) -> None:
         self._carry_out(*retention.step(self.state, event))
@@ -26,9 +28,12 @@ class BufferPool:
         """The part exists once the block has ended without an error. It does not wait for room."""
         try:
             slot = self._begin(io.Write(key, size))
-        except CheckpointError:
+        except CheckpointError as error:
             if (slot := self._begin(io.Write(key, size, has_memory=False))) is None:
                 raise
+            if not self._has_warned:
+                logger.warning("saves write over earlier steps, so a worker's death may cost more than one. %s", error)
+            self._has_warned = True
         assert slot is not None
         is_whole = False
         try:

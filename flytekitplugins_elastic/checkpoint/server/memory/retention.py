@@ -159,7 +159,7 @@ class _Turn:
 
     def _open(self, opened: io.Opened) -> None:
         old, resumed = self.state, opened.resumed
-        self.state = Retention(old.spare_buffers, self.slots, old.next_slot, opened.placement, opened.node)
+        self.state = Retention(old.extra_buffers, self.slots, old.next_slot, opened.placement, opened.node)
         self._set(resumed=resumed, confirmed=resumed, saved=(resumed,) if resumed else ())
         self._set(copied=opened.copied or resumed)
         self._discard(lambda key: key.step.version not in (resumed, opened.copied))

@@ -35,7 +35,7 @@ class Slot(Struct, frozen=True):
 class Retention(Struct, frozen=True):
     """What one node keeps, and what it knows of the job's steps."""
 
-    spare_buffers: int = 0
+    extra_buffers: int = 0
     """For each lane, beyond those that the rules need."""
     slots: Mapping[int, Slot] = field(default_factory=dict)
     next_slot: int = 0

@@ -45,9 +45,9 @@ def limit_of(state: Retention, lane: Lane) -> int:
     if not lane.is_large:
         return CHEAP_BUFFERS
     if lane.kind == "state" or len(state.placement.workers) == 1:
-        return LOCAL_BUFFERS + state.spare_buffers
+        return LOCAL_BUFFERS + state.extra_buffers
     is_resized = any(slot.lane.local_rank is None and _version(slot) == state.copied for slot in _large_shards(state))
-    return MIRRORED_BUFFERS + state.spare_buffers - 2 * is_resized
+    return MIRRORED_BUFFERS + state.extra_buffers - 2 * is_resized
 
 
 def needed_in(state: Retention, slots: Mapping[int, Slot]) -> set[int]:
@@ -100,14 +100,14 @@ def can_copy(state: Retention, step: Step) -> bool:
     if state.saved and state.saved[-1] >= version and not has_own_parts(state, step):
         return False
     others = [slot for slot in _large_shards(state) if (other := _version(slot)) and other != version]
-    if not state.spare_buffers and any(slot.readers for slot in others):
+    if not state.extra_buffers and any(slot.readers for slot in others):
         return False
     staying = Counter(
         slot.lane
         for slot in others
         if slot.key and _version(slot) != state.copied and (slot.readers or slot.key.step.version > version)
     )
-    return max(staying.values(), default=0) <= state.spare_buffers + (0 if state.copied else 2)
+    return max(staying.values(), default=0) <= state.extra_buffers + (0 if state.copied else 2)
 
 
 def is_fallback(state: Retention, step: Step) -> bool:

@@ -86,7 +86,7 @@ class CopyDirector:
             logger.warning(
                 "saves come faster than shards can be copied to a second node, and one has waited %.0f s for room. "
                 "Copies will be about %.0f s apart, which is what a killed pod may cost. Save less often, or spend "
-                "memory on it with FLYTE_ELASTIC_SPARE_BUFFERS=2",
+                "memory on it with FLYTE_ELASTIC_EXTRA_BUFFERS=2",
                 *(stall, pause),
             )
         end = time.monotonic() + pause
