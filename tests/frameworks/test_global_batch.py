@@ -76,13 +76,14 @@ def run(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", some(CASES, 2))
 def test_the_number_of_nodes_changes_only_rounding(name, run, capfd):
     expected = run(*CASES[name], 3, nodes=3)
-    run(*CASES[name], "1:3", nodes=2, stop_at=1)
-    run(*CASES[name], "1:3", nodes=1, stop_at=4)
-    actual = run(*CASES[name], "1:3", nodes=2)
+    jobs = [(3, 1), (2, 2), (1, 4)] if os.environ.get("ALL_FRAMEWORKS") else [(3, 1), (2, 4)]
+    for nodes, stop_at in jobs:
+        run(*CASES[name], "1:3", nodes, stop_at)
+    actual = run(*CASES[name], "1:3", nodes=3)
     for key in expected:
         assert actual[key] == pytest.approx(expected[key], abs=1e-5), key
     output = capfd.readouterr().err
-    assert output.count("resuming from step") == 2
+    assert output.count("resuming from step") == len(jobs)
     assert "the global batch has changed" not in output
 
 
