@@ -1,13 +1,17 @@
 """Checks the CUDA and NCCL paths with one worker for each GPU, and prints one line for each. See `make gpu-test`."""
 
 import argparse
+import dataclasses
+import logging
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import psutil
 import torch
@@ -20,6 +24,7 @@ from . import gpu_jobs
 from .gpu_jobs import DEVICE, IS_CUDA, die_once, join
 
 CONFIG = Elastic(nproc_per_node="gpu" if IS_CUDA else 3, max_restarts=1, preload=["transformers.trainer"])
+WITH_STANDBYS = "Transformers, DDP", "Lightning, DDP", "torch, FSDP2"
 PINNED_COPY_ON_AN_H100 = 0.079
 
 
@@ -76,8 +81,13 @@ def save_large(gib: float) -> tuple[float, float]:
 
 
 @task(task_config=CONFIG)
-def train_with(library: str, dies: bool) -> tuple[str, int]:
-    return gpu_jobs.train(library, dies)
+def train_with(library: str, dies: bool, waits_for: str = "") -> tuple[str, int]:
+    return gpu_jobs.train(library, dies, waits_for)
+
+
+@cache
+def undisturbed_weights(library: str) -> str:
+    return train_with(library=library, dies=False)[0]
 
 
 @task(task_config=CONFIG)
@@ -142,10 +152,38 @@ def check_save(gib: float) -> str:
 
 
 def check_library(name: str) -> str:
-    (expected, _), (weights, first) = train_with(library=name, dies=False), train_with(library=name, dies=True)
+    expected, (weights, first) = undisturbed_weights(name), train_with(library=name, dies=True)
     assert first > 0, "it started afresh"
     assert weights == expected, f"resumed at step {first}, and ended with other weights"
     return f"resumed at step {first}, with the same weights"
+
+
+class StandbyLog(logging.Handler):
+    """Makes a file once the standbys have paused, or have failed."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self.file, self.lines = file, []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if "standby" in (line := record.getMessage()):
+            self.lines.append(line)
+            if line.startswith(("the standby workers", "there are no standby workers")):
+                self.file.touch()
+
+
+def check_standbys(name: str) -> str:
+    expected, logger = undisturbed_weights(name), logging.getLogger("flytekitplugins_elastic")
+    with tempfile.TemporaryDirectory() as folder:
+        logger.addHandler(log := StandbyLog(Path(folder, "paused")))
+        try:
+            job = train_with.with_config(dataclasses.replace(CONFIG, standby=True))
+            weights, first = job(library=name, dies=True, waits_for=str(log.file))
+        finally:
+            logger.removeHandler(log)
+    assert first > 0 and "round 2 starts from standby workers" in log.lines, "; ".join(log.lines)
+    assert weights == expected, f"standbys went on from step {first}, and ended with other weights"
+    return "the same weights; " + next(line for line in log.lines if line.startswith("the standby workers take"))
 
 
 def check_lightnings_memory(gib: float) -> str:
@@ -172,15 +210,16 @@ def main() -> int:
         "warm workers": check_restart,
         "save and load": lambda: check_save(options.gib),
         **{name: partial(check_library, name) for name in gpu_jobs.JOBS},
+        **{f"{name}, standby": partial(check_standbys, name) for name in WITH_STANDBYS},
         "Lightning's memory": lambda: check_lightnings_memory(options.gib),
         "caller with CUDA": check_caller,
     }
     lines = []
     for name, check in ((name, check) for name, check in checks.items() if options.only in name):
         try:
-            lines.append(f"ok       {name:20} {check()}")
+            lines.append(f"ok       {name:27} {check()}")
         except Exception as error:
-            lines.append(f"failed   {name:20} {error}")
+            lines.append(f"failed   {name:27} {error}")
     print(*lines, sep="\n")
     return int(any(line.startswith("failed") for line in lines))
 

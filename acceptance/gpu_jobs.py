@@ -4,6 +4,7 @@ import hashlib
 import os
 import signal
 import tempfile
+import time
 
 import torch
 import torch.distributed as dist
@@ -53,12 +54,14 @@ def take_the_branches_of_gpus() -> None:
 class Fault:
     """It is told of each step as that begins."""
 
-    def __init__(self, dies: bool) -> None:
-        self.dies, self.first_step = dies, None
+    def __init__(self, dies: bool, waits_for: str = "") -> None:
+        self.dies, self.waits_for, self.first_step = dies, waits_for, None
 
     def __call__(self, step: int) -> None:
         self.first_step = step if self.first_step is None else self.first_step
         if self.dies and step > LAST_STEP_BEFORE_THE_KILL:
+            while self.waits_for and not os.path.exists(self.waits_for):
+                time.sleep(0.05)
             die_once()
 
 
@@ -223,10 +226,10 @@ JOBS = {
 }
 
 
-def train(name: str, dies: bool) -> tuple[str, int]:
-    """Gives a digest of the weights, and the step at which the last round began."""
+def train(name: str, dies: bool, waits_for: str = "") -> tuple[str, int]:
+    """Gives a digest of the weights, and the step at which the last round began. The kill may wait for a file."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
     if not IS_CUDA:
         take_the_branches_of_gpus()
-    return JOBS[name](fault := Fault(dies), name.endswith("FSDP2")), fault.first_step
+    return JOBS[name](fault := Fault(dies, waits_for), name.endswith("FSDP2")), fault.first_step

@@ -240,3 +240,4 @@ def test_make_gpu_test_on_three_cpu_ranks():
     command = sys.executable, "-m", "acceptance.gpu", "--gib", "0.25"
     output = programs.run(*command, cwd=ROOT, env={"GPU_TEST_DEVICE": "cpu"})
     assert len(re.findall(r"(?m)^ok .*resumed at step \d, with the same weights", output)) == 8
+    assert len(re.findall(r"(?m)^ok .*standby .* paused at its first use of checkpoint$", output)) == 3

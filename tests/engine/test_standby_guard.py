@@ -21,6 +21,10 @@ def test_a_standby_takes_no_gpu_memory_that_training_needs():
     run(GUARDED, "gpus")
 
 
+def test_the_libraries_have_every_name_that_is_guarded():
+    run(GUARDED, "names")
+
+
 def test_no_time_out_runs_while_a_rank_is_paused(tmp_path):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}

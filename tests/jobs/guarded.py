@@ -2,9 +2,12 @@
 
 import contextlib
 import fcntl
+import importlib
 import logging
 import multiprocessing
+import operator
 import os
+import platform
 import shutil
 import socket
 import sqlite3
@@ -23,9 +26,15 @@ import torch
 import torch.distributed as dist
 
 from flytekitplugins_elastic import checkpoint
+from flytekitplugins_elastic.engine.standby.effects import unaudited_calls
+from flytekitplugins_elastic.engine.standby.files import FileGuard
+from flytekitplugins_elastic.engine.standby.gpus import GpuRoom, gpu_calls
 from flytekitplugins_elastic.engine.standby.guard import Guard
+from flytekitplugins_elastic.engine.standby.peers import PeerGuard
+from flytekitplugins_elastic.engine.standby.variables import variable_reads
 
 RESTARTS = "TORCHELASTIC_RESTART_COUNT"
+A_TASK = "import flytekit\n@flytekit.task\ndef train() -> None: ..."
 TENSORS = {"weight": torch.ones(2)}
 
 
@@ -179,6 +188,7 @@ def effects():
             os.rename(f"{own}/inner/a.pt", f"{own}/inner/b.pt")
             torch.load(f"{own}/inner/b.pt")
         Path(os.devnull).write_text("nothing")
+        platform.architecture()
         assert (found := (guard.pauses, guard.stale_read())) == ([], None), found
         guard.lift()
         torch.save(TENSORS, "after.pt")
@@ -199,6 +209,17 @@ def effects():
         assert "data.lock" in guard.stale_read()
 
 
+def names():
+    """A name that a library drops would only stop being guarded."""
+    for module, path, _ in (
+        *unaudited_calls(FileGuard(print), print),
+        *variable_reads(print),
+        *PeerGuard(print, threading.Event()).calls(),
+        *(call for room in GpuRoom for call in gpu_calls(room, print)),
+    ):
+        assert callable(operator.attrgetter(path)(importlib.import_module(module)))
+
+
 def is_stale_after(read, change, prepare=lambda: None):
     with new_folder():
         prepare()
@@ -210,6 +231,7 @@ def is_stale_after(read, change, prepare=lambda: None):
 
 
 def reads():
+    import flytekit  # noqa: F401
     import pyarrow as pa
 
     def log():
@@ -240,6 +262,7 @@ def reads():
         assert path in is_stale_after(lambda: read(path), lambda: os.utime(path, (0, 0)), lambda: write(path))  # noqa: B023
 
     assert not is_stale_after(import_module, Path("model.pt").touch, lambda: write_module("lr = 1"))
+    assert not is_stale_after(import_module, Path("model.pt").touch, lambda: write_module(A_TASK))
     assert not is_stale_after(lambda: os.makedirs("runs", exist_ok=True), Path("runs/1").touch)
     assert not is_stale_after(lambda: os.listdir("runs"), Path("runs/data.lock").touch)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -12,7 +13,10 @@ from .files import FileGuard
 from .spies import Observer, SpiedCall
 
 _STARTS_A_PROCESS = ("os.fork", "os.forkpty", "os.spawn", "os.posix_spawn", "os.system", "subprocess.Popen")
-_IMPORT_MACHINERY = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "zipimport")
+_IMPORT_MACHINERY = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "zipimport", "flytekit.core.tracker")
+"""They list folders only to find modules. The last does so for each task."""
+_ASK_THE_SYSTEM = ("platform", "ctypes.util")
+"""They run programs such as `uname` and `ldconfig`, which change nothing. Many libraries call them at import."""
 
 _NATIVE_WRITERS = (
     ("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer"),
@@ -60,6 +64,18 @@ def audit_handlers(files: FileGuard, pause: Callable[[str], None]) -> dict[str, 
         files.change(source, source_fd)
         files.change(target, target_fd)
 
+    def signal(pid: int, number: int) -> None:
+        if number and pid != os.getpid():
+            pause("before it signals a process")
+
+    def connect(_: object, address: Any) -> None:
+        if address:
+            pause(f"before it connects to {address!r}")
+
+    def open_database(database: Any) -> None:
+        if database not in ("", ":memory:"):
+            files.write(database)
+
     def bind(_: object, address: Any) -> None:
         if not (isinstance(address, tuple) and address[1:2] == (0,)):  # Any free port is nobody else's.
             pause(f"before it listens at {address!r}")
@@ -77,17 +93,11 @@ def audit_handlers(files: FileGuard, pause: Callable[[str], None]) -> dict[str, 
         **dict.fromkeys(("os.truncate", "os.setxattr", "os.removexattr"), lambda file, *_: files.write(file)),
         **dict.fromkeys(("tempfile.mkstemp", "tempfile.mkdtemp"), files.make_temporary),
         **dict.fromkeys(("fcntl.flock", "fcntl.lockf"), lambda fd, operation, *_: files.lock(fd, operation)),
-        "sqlite3.connect": lambda database: database in ("", ":memory:") or files.write(database),
-        **dict.fromkeys(_STARTS_A_PROCESS, lambda *_: pause("before it starts a process")),
+        "sqlite3.connect": open_database,
+        **dict.fromkeys(_STARTS_A_PROCESS, lambda *_: _start_process(pause)),
         "os.exec": lambda program, *_: pause(f"before it runs {program}"),
-        **dict.fromkeys(
-            ("os.kill", "os.killpg"),
-            lambda pid, number: number and pid != os.getpid() and pause("before it signals a process"),
-        ),
-        **dict.fromkeys(
-            ("socket.connect", "socket.sendto", "socket.sendmsg"),
-            lambda _, address: address and pause(f"before it connects to {address!r}"),
-        ),
+        **dict.fromkeys(("os.kill", "os.killpg"), signal),
+        **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), connect),
         "socket.bind": bind,
         "builtins.input": lambda *_: pause("before it reads its input"),
     }
@@ -105,13 +115,18 @@ def unaudited_calls(files: FileGuard, pause: Callable[[str], None]) -> Iterator[
     for name in ("stat", "lstat", "access"):
         yield "os", name, lambda call: files.read(call.get(0, "path"), call.kwargs.get("dir_fd"))
     yield "pathlib", "Path.stat", passing(0, "self", files.read)  # Python 3.10's has its own name for `os.stat`.
-    yield "_posixsubprocess", "fork_exec", lambda _: pause("before it starts a process")
+    yield "_posixsubprocess", "fork_exec", lambda _: _start_process(pause)
     for module, path, position, name in _NATIVE_WRITERS:
         yield module, path, passing(position, name, files.write)
     for module, path, position, name in _NATIVE_READERS:
         yield module, path, passing(position, name, files.read_natively)
     for name in ("OSFile", "memory_map"):
         yield "pyarrow.lib", name, open_natively
+
+
+def _start_process(pause: Callable[[str], None]) -> None:
+    if not any(frame.f_globals.get("__name__") in _ASK_THE_SYSTEM for frame, _ in traceback.walk_stack(_caller())):
+        pause("before it starts a process")
 
 
 def _caller() -> FrameType:
