@@ -19,6 +19,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..progress import keep_alive
 from ..system.log import logger
 from . import generators, ranks
 from .lightning_metrics import torchmetrics_in
@@ -101,6 +102,7 @@ class _PredictedLoader:
     def step(self, predict_step: Method) -> Any:
         number, self.predicted = self.predicted, self.predicted + 1
         if number < len(self._kept):
+            keep_alive()
             outputs, self._kept[number] = self._kept[number], None
             if self._generators and self.predicted == len(self._kept):
                 generators.restore(self._generators)

@@ -65,7 +65,7 @@ class PredictionLog:
 
     def __init__(self, options: RunOptions, model: nn.Module, inputs: Any) -> None:
         self._files, self._every = AgentFileSystem(), options.every
-        self._folder = self._folder_for(_agreed((options.name, _digest_of_weights(model), inputs)))
+        self._folder = self._folder_for(_agreed((options.name, [*map(_digest_of_weight, model.parameters())], inputs)))
         sizes = {path: info["size"] for path, info in self._files.find(ROOT, detail=True).items()}
         self._earlier = [path for path in sizes if path.startswith(f"{self._folder}/")]
         self._room = memory_use()[1] * MEMORY_SHARE - sum(sizes.values())
@@ -179,11 +179,13 @@ def _agreed(identity: Any) -> str:
     return f"{highest:x}" if highest == lowest else f"{highest:x}-{lowest:x}-{ranks.world_size()}"
 
 
-def _digest_of_weights(model: nn.Module) -> list[str]:
-    """Under DeepSpeed's ZeRO stage 3, a parameter is empty and `ds_tensor` has this rank's part."""
-    parts: Any = (getattr(parameter, "ds_tensor", parameter) for parameter in model.parameters())
-    tensors = (part for part in parts if not (nn.parameter.is_lazy(part) or part.is_meta))
-    return [sampled_digest(each.full_tensor() if hasattr(each, "full_tensor") else each) for each in tensors]
+def _digest_of_weight(parameter: Any) -> str:
+    weight = getattr(parameter, "ds_tensor", parameter)  # This rank's part, under DeepSpeed's ZeRO stage 3.
+    if hasattr(weight, "full_tensor"):
+        weight = weight.detach().to(weight.device_mesh.device_type).full_tensor()
+    # Other kinds, such as quantised weights, may not support slicing. They do not train either.
+    is_plain = type(weight) in (torch.Tensor, nn.Parameter) and weight.layout is torch.strided and not weight.is_meta
+    return sampled_digest(weight) if is_plain else type(weight).__name__
 
 
 def _numbers_in(path: str) -> list[int]:

@@ -17,6 +17,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import IterableDataset, SequentialSampler
 from transformers.trainer_pt_utils import nested_concat
 
+from ..progress import keep_alive
 from ..system.log import logger
 from . import generators, ranks
 from .options import RunOptions, wrap_with
@@ -162,7 +163,9 @@ class _TransformersPrediction:
 
     def _after(self, skipped: int, stream: Iterator[Any] | None) -> Iterator[Any]:
         if stream:
-            yield from islice(stream, skipped, None)
+            for _ in islice(stream, skipped):
+                keep_alive()
+            yield from stream
             return
         sampler = self._loader.batch_sampler
         rest = Proxy(sampler, lambda: islice(sampler, skipped, None))

@@ -176,3 +176,14 @@ def test_a_killed_worker_and_a_lost_node(library, tmp_path, network, base, monke
     counts = Counter(map(int, (tmp_path / "predicted").read_text().split()))
     assert counts.keys() == set(range(61))
     assert {sample for sample, count in counts.items() if count > 1} <= {20, 21, 22}, "the batch beside the killed one"
+
+
+@pytest.mark.long
+def test_sharded_runs_that_each_predict(tmp_path, base, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    task = predictors.train_and_predict.with_config(Elastic(nproc_per_node=2, max_restarts=1))
+    (calm := tmp_path / "calm").mkdir()
+    (tmp_path / "kill").touch()
+    assert task(folder=str(tmp_path), base=base) == task(folder=str(calm), base=base)
+    again = Counter((tmp_path / "done").read_text().split()) - Counter((calm / "done").read_text().split())
+    assert again.keys() - {"predict-1-12-0"} == {"predict-0-20-0", "predict-0-1-1"}, "the first one's last batch"

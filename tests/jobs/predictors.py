@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import torch
+import trainers
 from flytekit import task
 from torch.utils.data import DataLoader, IterableDataset
 from trainers import Tokens, network
@@ -105,3 +106,41 @@ def predict(folder: str, library: str, base: str, size: int) -> str:
     if library == "transformers":
         return json.dumps(with_transformers(prepare, strike, base, Loaded(size)))
     return json.dumps(with_lightning(prepare, strike, Loaded(size), enable_progress_bar=False))
+
+
+@task(task_config=Elastic())
+def train_and_predict(folder: str, base: str) -> str:
+    """Two sharded runs, each followed by a prediction through a loader's workers. A file `kill` scripts one kill."""
+    here, results = Path(folder), []
+
+    def prepare(trainer):
+        made.append(trainer)
+        return resumable(trainer, every=1)
+
+    def note(what):
+        with open(here / "done", "a") as log:
+            print(f"{what}-{os.environ['RANK']}", file=log)
+
+    def step(model, inputs, *args, **kwargs):
+        torch.distributed.barrier()
+        sample = inputs["input_ids"][0, 0].item()
+        if (len(results), sample) == (1, 14) and (here / "kill").exists():
+            (here / "kill").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        note(f"predict-{len(results)}-{sample}")
+        return type(trainer).prediction_step(trainer, model, inputs, *args, **kwargs)
+
+    for epochs in (1, 2):
+        made, arguments = [], {"num_train_epochs": epochs, "per_device_eval_batch_size": 2, "dataloader_num_workers": 1}
+        trained = trainers.with_transformers(
+            prepare,
+            lambda *batch: note(f"train-{len(results)}-{batch}".replace(" ", "")),
+            base,
+            16,
+            variant="FSDP2",
+            **arguments,
+        )
+        (trainer,) = made
+        trainer.prediction_step = step
+        results.append([trained, trainer.predict(Loaded(21)).predictions[:, 0, :2].tolist()])
+    return json.dumps(results)

@@ -108,13 +108,13 @@ class Uploader:
                 return
             if node.stored and node.stored[0] == version:
                 uri = node.stored[1]
-            elif not await self._catalog.has(version):
+            elif folder := await self._catalog.find(version):
+                uri = folder
+            else:
                 with Team(current.peers) as team:
                     if not (held := await hold_step(team, step, UPLOAD_PATIENCE if step.has_ranked_parts else None)):
                         raise CheckpointError(f"Step {version.step} is not complete: call save() on every rank.")
                     uri = await self._upload(team, held)
-            else:
-                uri = self._catalog.folder_of(version)
             await self._fence()
             if name is None or not any(other == name and later > version for later, other in self._persisted):
                 await self._catalog.persist(version, name)
