@@ -1,6 +1,7 @@
 """The workers' side of the save before an eviction or a join."""
 
 from flytekitplugins_elastic.engine.protocol import node_io as io
+from flytekitplugins_elastic.engine.protocol.messages import Phase
 
 LONGEST_PAUSE = 60
 PROGRAMS = "saves when asked", "saves when asked", "never saves when asked", "is too slow"
@@ -27,7 +28,7 @@ class LastSave:
             self._job.clock.after(LONGEST_PAUSE, self._go_on)
 
     def check(self, pod, action):
-        is_join = pod.state.view.stop and pod.state.view.stop.kind == "joined" and not pod.state.view.phase.is_ending
+        is_join = (view := pod.state.view).phase is Phase.STOPPING and view.stop.kind == "joined"
         is_known_ahead = isinstance(action, io.HandOver) or (isinstance(action, io.StopWorkers) and is_join)
         is_calm = self._job.checks.faults in ([], ["evict"]) and self._job.program == "saves when asked"
         if is_known_ahead and is_calm and self._is_training() and self._round.has_stepped:
