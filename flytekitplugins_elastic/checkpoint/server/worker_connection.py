@@ -48,7 +48,7 @@ class WorkerConnection(contextlib.AsyncExitStack):
         restore = self._round.restore or await link.keep_waiting(self._round.open())
         match request:
             case m.Reserve(key, size, frozen):
-                await self._reserve(key, size, frozen and self._take_frozen(frozen))
+                await self._reserve(key, size, self._take_frozen(frozen) if frozen else None)
             case m.Commit():
                 await self._commit(request, restore)
             case m.Greet():
@@ -139,7 +139,7 @@ class WorkerConnection(contextlib.AsyncExitStack):
                 part = await link.keep_waiting(self._loan.enter_async_context(restore.part(key, folder)))
                 buffer, self._incoming = (part.buffer, part) if isinstance(part, IncomingPart) else (part, None)
                 missing = self._incoming.download.missing() if self._incoming else []
-                await link.answer(m.Lent(buffer.frozen and buffer.frozen.name, missing), buffer.fds)
+                await link.answer(m.Lent(buffer.frozen.name if buffer.frozen else None, missing), buffer.fds)
             case m.AwaitBytes(spans) if self._incoming:
                 await link.answer(await link.keep_waiting(await_bytes(self._incoming, spans)))
             case m.Outline(key, folder):

@@ -59,8 +59,9 @@ class IncomingPart:
     ) -> None:
         """`info` is what the holder has said of it, and `frozen` has this node's frozen files."""
         self.key, self.buffer, self._info, self._frozen = key, buffer, info, frozen
-        at_hand = info.frozen and frozen.get(info.frozen.name)
-        buffer.frozen = at_hand or (info.frozen and FrozenBuffer(info.frozen.name, new_buffer(info.frozen.size)))
+        at_hand = buffer.frozen = frozen.get(info.frozen.name) if info.frozen else None
+        if info.frozen and not at_hand:
+            buffer.frozen = FrozenBuffer(info.frozen.name, new_buffer(info.frozen.size))
         complete = [at_hand.contents] if at_hand else []
         self.download = streams.Download(_files_of(buffer), lambda: _dial(holder, key, info), complete, retries)
 
@@ -91,7 +92,7 @@ async def _dial(holder: Peer, key: Key, expected: PartInfo) -> AsyncIterator[Lin
 
 
 def _describe(buffer: Buffer) -> PartInfo:
-    frozen = buffer.frozen and Frozen(buffer.frozen.name, buffer.frozen.size)
+    frozen = Frozen(buffer.frozen.name, buffer.frozen.size) if buffer.frozen else None
     return PartInfo(buffer.size, layout.read_preamble(buffer.fd)[0], frozen)
 
 
