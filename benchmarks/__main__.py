@@ -8,6 +8,7 @@ SUITES = (
     "real",
     "saves",
     "standby",
+    "streams",
     "launch",
     "run",
     "metrics",

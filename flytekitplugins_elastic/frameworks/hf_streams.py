@@ -82,7 +82,7 @@ class HFStreamState(StreamState):
         self.after_the_first_batch()
 
 
-class ResumableShuffle(BufferShuffledExamplesIterable):
+class ResumableShuffle(BufferShuffledExamplesIterable):  # type: ignore[misc]
     """The library's shuffle, with a state that is small and exact.
 
     Each round fills the buffer, shuffles it and gives out half. The state is the start of the round that read the

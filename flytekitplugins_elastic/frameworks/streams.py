@@ -74,7 +74,7 @@ class MarkedStream:
         self._readers, self._ahead = max(1, loader.num_workers), ahead + (loader.prefetch_factor or 0)
         self._every = max(2, math.ceil(max(_CHECKED_ROWS / (loader.batch_size or 1), ahead) / self._readers))
         self._start: tuple[bytes | NoState | None, bool] = None, False
-        self._has_ended = False
+        self._has_ended, self._count = False, 0
         self.markers: list[Marker] = []
         self._reset(None)
 

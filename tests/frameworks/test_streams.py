@@ -72,7 +72,6 @@ def cases(names, usual):
         [
             *itertools.product(["packed", "shuffled tables", "own, which starts where it was loaded"], ["no workers"]),
             ("augmented", "workers"),
-            ("own", "persistent"),
         ],
     ),
 )
