@@ -18,7 +18,7 @@ class Span(torch.Tensor):
         span.local, span.start = local, start
         return span
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Span({self.start}:{self.start + len(self.local)} of {len(self)})"
 
     @classmethod
