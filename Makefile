@@ -81,5 +81,5 @@ $(VENV)/.oldest: tests/frameworks/versions.py $(VENV)/.dev
 # The import compiles the largest libraries once, so that no test or benchmark pays for it.
 $(VENV)/.dev: setup.py requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install -q --no-compile -r requirements-dev.txt -e .
-	$(BIN)/python -c 'import flytekit, torch._dynamo'
+	$(BIN)/python -c 'import torch._dynamo, flytekit, lightning, transformers.trainer'
 	touch $@

@@ -18,7 +18,6 @@ from flytekitplugins_elastic.checkpoint.server import service
 from flytekitplugins_elastic.checkpoint.server.blob import claim
 
 
-@pytest.mark.long
 def test_ctrl_c_and_a_second_run_go_on_and_a_rival_is_refused(tmp_path):
     source = """
         import torch.distributed as dist

@@ -45,7 +45,6 @@ def test_the_cases_of_cluster_test(kube, network, tmp_path):
         assert any(key.startswith(f"{name}-worker-1-") and b"got SIGTERM" in text for key, text in logs.items())
 
 
-@pytest.mark.long
 def test_a_job_at_its_backoff_limit_ends_and_status_says_why(kube, network, tmp_path):
     script = ScriptedJob(tmp_path, network, {}, "1:2", run_policy=RunPolicy(backoff_limit=1))
     with script.job as job, Controllers(kube) as controllers:

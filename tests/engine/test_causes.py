@@ -279,7 +279,6 @@ def test_only_deaths_with_no_newer_step_add_up(tmp_path):
     assert not any(verdicts(*[(None, False)] * 4)), "an evicted pod removes its record"
 
 
-@pytest.mark.long
 def test_containers_that_keep_dying_are_excluded_while_the_minimum_allows(new_job):
     script, job = new_job("1:2")
     job.restarts_pods = True

@@ -38,7 +38,6 @@ def keys(etcd):
     return etcd.ctl("get", "--prefix", "", "--keys-only").split()
 
 
-@pytest.mark.long
 def test_neither_etcds_troubles_nor_the_loss_of_worker_0_stop_the_job(etcd, tmp_path, network):
     script = script_on(etcd, tmp_path / "job", network, "1:2")
     with script.job as job:

@@ -51,7 +51,6 @@ def test_a_busy_node_hears_that_the_stores_host_was_evicted(tmp_path, monkeypatc
     assert [view.stop for view in busy.views[-1:]] == [Stop("evicted", ("host",))]
 
 
-@pytest.mark.long
 def test_the_job_outlives_one_host_after_another(new_job):
     script, job = new_job("1:3", max_restarts=1)
     job.start(resolvable=False)
@@ -88,7 +87,6 @@ def test_the_job_outlives_one_host_after_another(new_job):
     assert job.stored_files == ["outputs.pb"]
 
 
-@pytest.mark.long
 def test_a_partition_leaves_the_job_with_one_side(new_job, network, tmp_path):
     with Minio(tmp_path, network.address) as minio:
         bucket, s3 = minio.new_bucket(), minio.client()

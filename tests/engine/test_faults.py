@@ -115,7 +115,6 @@ def test_a_silent_pod_is_left_behind_and_rejoins(new_job):
     assert script.finish().text == "hello from 2"
 
 
-@pytest.mark.long
 def test_too_few_pods_wait_and_then_fail_recoverably(new_job):
     script, job = new_job(2, rdzv={"join_timeout": 20})
     job.start()
@@ -175,7 +174,6 @@ def test_a_job_that_never_finds_a_host_says_so(new_job):
     assert "cannot reach the store at" in verdict.error.message
 
 
-@pytest.mark.long
 def test_a_pod_that_is_cut_off_writes_nothing(new_job):
     secret = {"FLYTE_ELASTIC_SECRET": "which needs no shared folder"}
     script, job = new_job("1:2", rdzv={"join_timeout": 15, "last_call_timeout": 0.5}, env=secret)

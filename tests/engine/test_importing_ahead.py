@@ -113,7 +113,6 @@ def test_a_variable_that_differs_between_ranks_reaches_the_library(rounds, caplo
     assert caplog.text.count("rank 1 sets COLOUR before it imports plain") == 1
 
 
-@pytest.mark.long
 def test_a_script_that_starts_cold_restarts_warm(rounds, caplog):
     *_, last = rounds("""
         was_loaded = "torch" in sys.modules

@@ -12,6 +12,7 @@ import threading
 import time
 from functools import partial
 
+import forks
 import programs
 import psutil
 import pytest
@@ -224,7 +225,6 @@ def test_a_stores_own_clients_are_not_strangers(monkeypatch):
 @pytest.mark.parametrize(
     "joined", [pytest.param(False, marks=pytest.mark.long), True], ids=["stdout", "stdout and stderr"]
 )
-@pytest.mark.long
 def test_output_that_nobody_reads_stops_nothing(tmp_path, joined):
     source = """
         @task(task_config=Elastic(nproc_per_node=2, max_restarts=1))
@@ -241,7 +241,7 @@ def test_output_that_nobody_reads_stops_nothing(tmp_path, joined):
     command = [sys.executable, write(tmp_path / "wf.py", source)]
     with open(tmp_path / "log", "w") as log:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT if joined else log}
-        with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
+        with forks.Popen(command, cwd=tmp_path, **pipes) as process:
             try:
                 wait_for(lambda: len(list(tmp_path.glob("finished-*"))) == 2, "the second round's end")
                 if joined:  # The caller's own last line waits for a reader, as any program's does.
@@ -271,7 +271,6 @@ def test_a_slow_reader_loses_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize(("method", "restarts"), [("warm", 10), pytest.param("spawn", 1, marks=pytest.mark.long)])
-@pytest.mark.long
 def test_restarts_leave_no_folders(tmp_path, method, restarts):
     source = f"""
         import glob, json

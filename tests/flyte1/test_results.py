@@ -56,7 +56,6 @@ def test_a_huge_exception_makes_a_small_error_file(tmp_path, network, nnodes):
         assert "xxx last" in message
 
 
-@pytest.mark.long
 def test_a_conversion_that_holds_the_gil_does_not_make_its_pod_look_dead(tmp_path, network):
     with Etcd(tmp_path, 1, network.address) as etcd:
         backend = {"rdzv_backend": "etcd-v3", "rdzv_endpoint": etcd.endpoints}

@@ -122,7 +122,6 @@ def test_steps_are_timed_by_the_worker_and_not_by_the_samples(counter, monkeypat
     assert [speed for _, speed in curves.speed.points] == pytest.approx(9 * [2.5])
 
 
-@pytest.mark.long
 def test_a_million_steps_on_200_nodes_stay_small_and_keep_a_spike():
     curves, nodes, chance = Curves(), {f"job-worker-{n}": (2**30, 2**32) for n in range(200)}, random.Random(0)
     for second in range(1000):
@@ -170,7 +169,6 @@ def stragglers_of(tmp_path, monkeypatch, slow_rank, seconds):
     ]
 
 
-@pytest.mark.long
 def test_a_slow_rank_on_another_node_is_named_with_its_cost(tmp_path, monkeypatch, capsys):
     (event,) = stragglers_of(tmp_path, monkeypatch, slow_rank=3, seconds=60)
     assert (event.kind, event.straggler.rank, event.nodes, event.straggler.share > 0.4) == (

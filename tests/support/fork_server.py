@@ -23,19 +23,20 @@ import forks
 
 PLUGIN = "flytekitplugins_elastic"
 LAYERS = {
-    "first": f"""
+    "first": """
         torch torch._dynamo torch.distributed.elastic.rendezvous pytest grpc fsspec.implementations.http requests
         click yaml cloudpickle rich.console torch.distributed.checkpoint
-        {PLUGIN}.engine.agent.runner {PLUGIN}.engine.planning {PLUGIN}.checkpoint.client.session
     """,
     "trainers": "transformers.trainer transformers.models.gpt2.modeling_gpt2 scipy.signal sklearn.datasets",
     "flytekit": "flytekit flytekit.bin.entrypoint",
 }
 """Lightning reads its rank at import, so no process that workers share can have it."""
+ENGINE = "engine.agent.runner", "engine.planning", "checkpoint.client.session"
+"""These get no footprints. With them, a worker that imports the front end would seem to have imported torch."""
 READ_BY_NATIVE_CODE = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "ATEN_", "MALLOC_", "LD_"),
     *("TORCH", "PYTORCH_", "C10_", "GLOG_", "GRPC_", "SSL_", "OPENSSL_", "PYTHON", "LC_", "LANG", "TZ"),
-    "FLYTE_ELASTIC_LOG_LEVEL",  # The loader itself imports the log.
+    "FLYTE_ELASTIC_LOG_LEVEL",  # By a module that has no footprint.
 )
 READ_LATER = (
     *("PYTHONPATH", "PYTHONUNBUFFERED", "PYTHON_TEST_", "PYTEST_", "TORCHELASTIC_", "TORCH_NCCL_", "TORCH_FR_"),
@@ -66,6 +67,8 @@ class Imports:
 
         # As in the plugin, torch and the front end are trusted. A user's library must show that a fork can have it.
         assert not (trouble := loader.load([*map(Footprint, LAYERS[layer].split())], layer != "trainers")), trouble
+        for module in ENGINE:
+            importlib.import_module(f"{PLUGIN}.{module}")
         self._footprints = loader.footprints
         self._read = {name for footprint in self._footprints for name in footprint.reads}
         self._set |= {name: value for name, value in os.environ.items() if self._env.get(name) != value}
