@@ -26,6 +26,7 @@ class Embedder(lightning.LightningModule):
 
 @task(task_config=Elastic())
 def seconds(batches: int, is_resumable: bool) -> float:
+    torch.set_num_threads(1)
     trainer = lightning.Trainer(logger=False, enable_checkpointing=False, enable_progress_bar=False)
     model, loader, began = Embedder(), DataLoader(range(8 * batches), 8), time.perf_counter()
     (resumable(trainer) if is_resumable else trainer).predict(model, loader)

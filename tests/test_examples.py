@@ -12,18 +12,20 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ACCURATE = r"held-out accuracy: (9[5-9]|100)\."
-SLOW = ("with_lightning", "fsdp", "subgroups")
+SLOW = ("with_lightning", "fsdp", "subgroups", "batch_inference")
 EXAMPLES = {
     "fault_tolerant": rf"(?s)SIGKILL.*resumed after step 150.*node-1 is gone.*resumed after step 30[01].*{ACCURATE}",
     "existing_script": r"slope: 3\.00",
     "with_lightning": rf"(?s)starting at step 0.*SIGKILL.*starting at step [1-9].*{ACCURATE}",
     "fsdp": r"(?s)resumed after step 39.*loss: 0\.0",
     "subgroups": r"sums: \[1, 1, 5, 5\]",
+    "batch_inference": r"(?s)SIGKILL.*node-1 is gone.*20 files, with every sample once and in order: True",
 }
-if os.environ.get("ALL_EXAMPLES"):  # `make examples`. The first downloads a model.
+if os.environ.get("ALL_EXAMPLES"):  # `make examples`. The first two download a model.
     EXAMPLES["with_transformers"] = (
         r"(?s)at step 0.*SIGKILL.*at step [123]\n.*node-1 is gone.*at step 20.*adapter is in"
     )
+    EXAMPLES["sft_then_dpo"] = r"(?s)SIGKILL.*SFT starts at step 6.*DPO starts at step [12].*adapter is in"
     EXAMPLES["image_spec"] = "4 workers took part"
 
 

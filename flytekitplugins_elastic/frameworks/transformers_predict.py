@@ -84,7 +84,9 @@ class _TransformersPrediction:
     def batches(self) -> Iterator[Any]:
         loader = self._loader
         is_stream = is_dispatcher(loader) or isinstance(loader.dataset, IterableDataset)
-        stream = self._open_stream() if is_stream else self._open(probe(loader.base_dataloader, len(loader.dataset)))
+        stream = self._open_stream() if is_stream else None
+        if not is_stream:
+            self._open(probe(loader.base_dataloader, len(loader.dataset)))
         readers = 1 if getattr(loader, "split_batches", False) else ranks.world_size()
         size = loader.batch_sampler.batch_size * readers if is_stream else loader.total_batch_size
         kept, state = self._kept(size)
@@ -95,7 +97,8 @@ class _TransformersPrediction:
         del kept
         for batch in self._after(done // size, stream):
             if state:
-                state = generators.restore(state)
+                generators.restore(state)
+                state = None
             # The last batch is padded for this world size, and is where `batch_eval_metrics` sums up.
             self._gathered, is_last = ([], []), loader.end_of_dataloader
             yield batch
@@ -136,7 +139,8 @@ class _TransformersPrediction:
 
     def _kept(self, size: int) -> tuple[list[PredictedBatch], bytes | None]:
         """Those that end where a batch of this world size begins, and this rank's generators at that point."""
-        by_start, states = {}, {}
+        by_start: dict[int, PredictedBatch] = {}
+        states: dict[int, bytes | None] = {}
         for batch in self._log.read(rank=0):
             by_start |= {} if batch.rank else {batch.place[0]: batch}
             states |= {batch.place[1]: batch.generators} if batch.is_own else {}
@@ -178,4 +182,4 @@ def _joined(batches: list[PredictedBatch]) -> Gathered:
         gathered: Gathered = batches[0].outputs()
         return gathered
     (outputs, first), (_, second) = _joined(batches[: len(batches) // 2]), _joined(batches[len(batches) // 2 :])
-    return outputs, nested_concat(first, second, padding_index=-100)
+    return outputs, nested_concat(first, second, padding_index=-100)  # type: ignore[no-untyped-call]

@@ -187,3 +187,22 @@ def test_sharded_runs_that_each_predict(tmp_path, base, monkeypatch):
     assert task(folder=str(tmp_path), base=base) == task(folder=str(calm), base=base)
     again = Counter((tmp_path / "done").read_text().split()) - Counter((calm / "done").read_text().split())
     assert again.keys() - {"predict-1-12-0"} == {"predict-0-20-0", "predict-0-1-1"}, "the first one's last batch"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("library", "size"), [("lightning", 60), ("transformers", 61)])
+def test_a_later_execution_goes_on_with_fewer_ranks(library, size, tmp_path, base, monkeypatch):
+    def predict(folder, workers):
+        task = predictors.predict.with_config(Elastic(nproc_per_node=workers, checkpoint_path=str(folder / "run")))
+        return json.loads(task(folder=str(folder), library=library, base=base, size=size))
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    (calm := tmp_path / "calm").mkdir()
+    expected = predict(calm, 2)
+    (tmp_path / "kill-43").touch()
+    with pytest.raises(Exception, match="SIGKILL"):
+        predict(tmp_path, 3)
+    (tmp_path / "predicted").unlink()
+    assert predict(tmp_path, 2) == expected
+    first = min(sample for sample in map(int, (tmp_path / "predicted").read_text().split()) if sample > 3)
+    assert first == {"lightning": 40, "transformers": 36}[library], "42 were done, and the batches are of 4 now"
