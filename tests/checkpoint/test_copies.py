@@ -295,6 +295,17 @@ def test_after_a_change_of_size_the_resumed_step_outlives_a_second_loss(cluster,
     assert_resumes(cluster.start_round(*nodes, *cluster.new_nodes(2)), 35)
 
 
+def test_a_job_that_shrinks_and_grows_back_before_it_saves_keeps_its_step(cluster):
+    ranks = cluster.start_round(*(nodes := cluster.new_nodes(3)))
+    save(ranks, 35, per_rank=True)
+    wait_until_copied(nodes, 35)
+    with without_background_copies(nodes[0]):
+        save(ranks, 36, per_rank=True)
+    nodes.pop().close()
+    assert loaded_steps(cluster.start_round(*nodes)) == [35] * 2
+    assert_resumes(cluster.start_round(*nodes, cluster.new_node()), 35)
+
+
 @pytest.mark.parametrize("per_rank", [False, LARGE])
 def test_the_first_step_is_uploaded_at_once_and_so_is_the_first_after_step_0(tmp_path, monkeypatch, per_rank):
     monkeypatch.setenv("FLYTE_ELASTIC_UPLOAD_INTERVAL", "1000")

@@ -63,6 +63,8 @@ class Job:
             copied if copied and copied.has_ranked_parts else None,
             None,
         )
+        if step != self.census().newest_whole():  # It will not do if the job returns to its old size.
+            self._saved = None
         self._is_settling = bool(step and step.has_ranked_parts) and self._has_changed
 
     def is_saved(self, step):

@@ -23,7 +23,7 @@ class Round:
         for node in self.nodes:
             node.tell(io.Surveyed())
         self._stock = self._job.census()
-        self.resumed, copied = self._stock.newest_complete(), self._stock.newest_complete(copies=2)
+        self.resumed, copied = self._stock.step_to_resume(), self._stock.newest_whole(copies=2)
         self._job.resumes(self.resumed, copied)
         first = self.resumed.version.step + 1 if self.resumed else 0
         size, kinds = self.placement.world_size, tuple(self._job.sizes)
@@ -104,10 +104,11 @@ class Round:
     def _train(self, index, rank):
         """A save behind the next step has no collective between its commit and the next reserve."""
         node, is_first = self.nodes[index], rank == self.placement.ranks_of(index).start
+        may_drop = self._job.saves_in_background and (is_first or len(self._job.sizes) > 1)
         yield lambda: index in self._fetched
         yield from self._collective("start")
         for step in self.steps:
-            is_dropped = self._job.saves_in_background and step != self.steps[-1] and self._chance.random() < 0.03
+            is_dropped = may_drop and step != self.steps[-1] and self._chance.random() < 0.03
             if not self._job.saves_in_background:
                 yield from self._collective(step)
             with contextlib.ExitStack() as writes:

@@ -70,6 +70,13 @@ class Census:
     def newest_complete(self, copies: Literal[1, 2] = 1, need_per_rank: bool = True) -> Step | None:
         return next((step for step in self.steps if self.is_complete(step, copies, need_per_rank)), None)
 
+    def newest_whole(self, copies: Literal[1, 2] = 1) -> Step | None:
+        """With its `per_rank` at any world size, since the job may be back at the old one before it saves again."""
+        return next((s for s in self.steps if all(len(self.holders_of(key)) >= copies for key in s.parts())), None)
+
+    def step_to_resume(self) -> Step | None:
+        return self.newest_whole() or self.newest_complete()
+
     def lost_with(self, leaving: Collection[int], step: Step) -> list[Key]:
         return [key for key in step.parts() if (nodes := self.holders_of(key)) and set(nodes) <= set(leaving)]
 

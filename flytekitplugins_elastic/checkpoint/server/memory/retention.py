@@ -71,11 +71,8 @@ class _Turn:
     def free_surplus(self) -> None:
         lanes = dict.fromkeys(slot.lane for slot in self.slots.values())
         for lane in (lane for lane in lanes if lane.is_large or lane.local_rank is None):
-            slots = room.slots_in(self.state, lane)
-            needed = room.needed_in(self.state, slots)
-            is_in_use = needed and lane.local_rank is not None
-            limit = max(room.limit_of(self.state, lane), len(needed) + 1) if is_in_use else 0
-            for number in sorted(slots.keys() - needed, key=self._age)[: max(0, len(slots) - limit)]:
+            spare, count = room.surplus_in(self.state, lane)
+            for number in sorted(spare, key=self._age)[:count]:
                 self._free(number)
 
     def _write(self, write: io.Write) -> None:
@@ -150,6 +147,7 @@ class _Turn:
     def _plan(self, plan: io.Planned) -> None:
         state = self.state
         self._set(plan=plan.serial, copying=plan.copying)
+        self._set(are_parts_fetched=state.are_parts_fetched or plan.copying is not None)
         if (copied := plan.last_copy) and copied == state.copying:
             self._set(copied=copied, last_copy=copied)
             self._confirm(copied)

@@ -45,6 +45,8 @@ class Retention(Struct, frozen=True):
     """The parts have been counted for a round that has yet to choose among them."""
     resumed: Version | None = None
     """Until a later step is confirmed."""
+    are_parts_fetched: bool = False
+    """Each node has its own parts of the resumed step. No copy is planned sooner."""
     saved: tuple[Version, ...] = ()
     """The steps that all of this node's ranks have saved, from the confirmed one on."""
     confirmed: Version | None = None

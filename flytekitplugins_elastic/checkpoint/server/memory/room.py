@@ -8,7 +8,7 @@ the save that will replace it. So a save waits for a copy, and a copy waits for 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ...format.messages import Key, Step, Version
 from .retention_io import Lane, Retention, Slot
@@ -33,21 +33,37 @@ def is_own(state: Retention, key: Key) -> bool:
 
 
 def slots_in(state: Retention, lane: Lane) -> dict[int, Slot]:
-    """What a leaving node has handed over is left out, or its last save would find no room."""
+    """Those that count towards the lane's limit."""
     return {
         number: slot
         for number, slot in state.slots.items()
-        if slot.lane == lane and (slot.is_own or not slot.key or slot.key.step.version not in state.handed_over)
+        if slot.lane == lane and not (slot.key and _is_beyond_limit(state, lane, slot.key.step.version, slot.is_own))
     }
 
 
+def _is_beyond_limit(state: Retention, lane: Lane, version: Version, is_own: bool) -> bool:
+    """The copied step counts as two buffers, however a change of nodes has spread it. Nor may a hand-over wait."""
+    return (_is_mirrored(state, lane) and version == state.copied) or (not is_own and version in state.handed_over)
+
+
+def _is_mirrored(state: Retention, lane: Lane) -> bool:
+    return lane.is_large and lane.kind != "state" and len(state.placement.workers) > 1
+
+
 def limit_of(state: Retention, lane: Lane) -> int:
-    if not lane.is_large:
-        return CHEAP_BUFFERS
-    if lane.kind == "state" or len(state.placement.workers) == 1:
-        return LOCAL_BUFFERS + state.extra_buffers
-    is_resized = any(slot.lane.local_rank is None and _version(slot) == state.copied for slot in _large_shards(state))
-    return MIRRORED_BUFFERS + state.extra_buffers - 2 * is_resized
+    if _is_mirrored(state, lane):
+        return MIRRORED_BUFFERS + state.extra_buffers - (2 if state.copied else 0)
+    return LOCAL_BUFFERS + state.extra_buffers if lane.is_large else CHEAP_BUFFERS
+
+
+def surplus_in(state: Retention, lane: Lane) -> tuple[set[int], int]:
+    """The slots that are not needed, and how many of them are to be freed."""
+    slots = slots_in(state, lane)
+    needed = needed_in(state, slots)
+    has_copied_step = sum(slot.lane == lane for slot in state.slots.values()) > len(slots)
+    is_in_use = lane.local_rank is not None and (needed or has_copied_step)
+    limit = max(limit_of(state, lane), len(needed) + 1) if is_in_use else 0
+    return slots.keys() - needed, max(0, len(slots) - limit)
 
 
 def needed_in(state: Retention, slots: Mapping[int, Slot]) -> set[int]:
@@ -62,7 +78,9 @@ def _is_needed(state: Retention, slot: Slot, newest: Version | None) -> bool:
     version = slot.key.step.version
     if slot.readers or not slot.is_written or state.is_surveyed:
         return True
-    if version in (state.resumed, state.copied, state.copying) or version in state.handed_over:
+    if version in (state.copied, state.copying) or version in state.handed_over:
+        return True
+    if version == state.resumed and (slot.lane.local_rank is None or not state.are_parts_fetched):
         return True
     if not slot.is_own:
         return False
@@ -72,24 +90,26 @@ def _is_needed(state: Retention, slot: Slot, newest: Version | None) -> bool:
 
 
 def has_room(state: Retention, key: Key, size: int) -> bool:
-    lane = lane_of(state, key, size > CHEAP_PART)
-    if not lane.is_large or lane.local_rank is None or key.step.version in state.handed_over:
+    lane, version = lane_of(state, key, size > CHEAP_PART), key.step.version
+    if not lane.is_large or lane.local_rank is None or version == state.copied or version in state.handed_over:
         return True
     slots = slots_in(state, lane)
-    taken = len(needed_in(state, slots)) + _awaits_copy(state, key, lane, slots.values())
-    return taken < max(limit_of(state, lane), len(slots))
+    return len(needed_in(state, slots)) + _taken_by_copy(state, key, lane) < max(limit_of(state, lane), len(slots))
 
 
 def is_behind_copy(state: Retention, key: Key) -> bool:
     return is_own(state, key) and state.copying is not None and key.step.version > state.copying
 
 
-def _awaits_copy(state: Retention, key: Key, lane: Lane, slots: Iterable[Slot]) -> bool:
-    """A later save leaves a buffer for the copy that the node before is about to send."""
-    if lane.kind == "state" or lane.local_rank is None or not is_behind_copy(state, key):
-        return False
-    of_the_copy = [slot.is_own for slot in slots if _version(slot) == state.copying]
-    return lane.local_rank < state.placement.workers[state.node - 1] and of_the_copy == [True]
+def _taken_by_copy(state: Retention, key: Key, lane: Lane) -> int:
+    """The buffers that a later save leaves to the copy under way, besides those that it has and that are counted."""
+    if not _is_mirrored(state, lane) or lane.local_rank is None or not is_behind_copy(state, key):
+        return 0
+    keys = (slot.key for slot in state.slots.values() if slot.key and slot.lane == lane)
+    ranks = [each.rank for each in keys if each.step.version == state.copying]
+    if state.copying == state.copied:  # Parts of ranks that have moved to other nodes go when it ends.
+        return len(set(ranks) - state.placement.kept_ranks(state.node))
+    return lane.local_rank < state.placement.workers[state.node - 1] and ranks == [key.rank]
 
 
 def can_copy(state: Retention, step: Step) -> bool:

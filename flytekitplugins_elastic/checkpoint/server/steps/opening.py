@@ -35,7 +35,7 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
         stocks = await _survey(team, current.serial)
         parts = {member: keys_in(stock.holdings) for member, stock in stocks.items()}
         census, divergence = Census(placement, parts), None
-        while (step := census.newest_complete()) and current.follows_failure:
+        while (step := census.step_to_resume()) and current.follows_failure:
             if not (paths := await find_diverged(node, team, census.uploaders(step))):
                 break
             divergence = divergence or Divergence(step.version.step, paths)
@@ -64,7 +64,7 @@ async def decide(node: NodeCheckpoints, current: RoundState) -> Opening:
         logger.warning("no step is complete in memory or in the blob store, so load() gives None")
     if step is None:
         node.finite = set()
-    copied = census.newest_complete(copies=2)
+    copied = census.newest_whole(copies=2)
     last_generation = max(search.last_generation, *(stock.generation for stock in stocks.values()))
     return Opening(
         # Serials set two sides of a partition apart, but begin again with each attempt.
