@@ -93,10 +93,10 @@ def preloading(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     name = f"library_{uuid.uuid4().hex}"
 
-    def make(source):
+    def make(source, start_method="warm"):
         (tmp_path / f"{name}.py").write_text(f"import os\n{source}")
 
-        @task(task_config=Elastic(start_method="forkserver", preload=[name]))
+        @task(task_config=Elastic(start_method=start_method, preload=[name]))
         def look() -> str:
             return __import__(name).VALUE
 
@@ -105,7 +105,6 @@ def preloading(tmp_path, monkeypatch):
     return make
 
 
-@pytest.mark.long
 def test_a_preloaded_library_is_imported_again_when_a_variable_that_it_read_changes(preloading, monkeypatch):
     look = preloading("VALUE = f\"{os.getenv('COLOUR')} {os.getpid()}\"")
     first = look()
@@ -135,5 +134,6 @@ def test_a_library_that_cannot_be_imported_is_refused_by_name(preloading):
 def test_a_library_that_a_fork_would_change_is_left_to_each_worker(preloading, caplog, source, why):
     cuda = "class CUDA: is_initialized = lambda: True"
     guarded = f"if 'GROUP_RANK' not in {{*os.environ}}: {source}" if "CUDA" in why else source
-    assert preloading(f"{cuda}\n{guarded}\nVALUE = str('RANK' in {{*os.environ}})")() == "True"
+    method = "forkserver" if "CUDA" in why else "warm"  # The stand-in needs a process without torch.
+    assert preloading(f"{cuda}\n{guarded}\nVALUE = str('RANK' in {{*os.environ}})", method)() == "True"
     assert re.search(rf"preload='library_\w+' {why}.* at import, so it is not preloaded", caplog.text)
