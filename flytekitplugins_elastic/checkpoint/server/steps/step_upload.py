@@ -36,7 +36,7 @@ Piece = tuple[Key, int]
 
 def inspect(key: Key, buffer: Buffer) -> Inspection:
     outline = msgspec.Raw(msgspec.json.encode(layout.read_outline(buffer.fd))) if key.kind == "shard" else NO_OUTLINE
-    frozen = buffer.frozen and Frozen(buffer.frozen.name, buffer.frozen.size)
+    frozen = Frozen(buffer.frozen.name, buffer.frozen.size) if buffer.frozen else None
     return Inspection(buffer.scan(key.kind), outline, hash_pieces(buffer) if key.kind == "state" else [], frozen)
 
 
