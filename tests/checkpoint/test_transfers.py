@@ -70,21 +70,21 @@ def as_rank(session):
 @pytest.fixture
 def late_span(monkeypatch):
     """The bytes from 8 MiB on come only once a worker waits for them. Gives a list of things to do just before."""
-    is_awaited, checks, chunks, fetch = threading.Event(), [], streams._chunks, streams.Download.fetch
+    is_awaited, checks, chunks, fetch = threading.Event(), [], streams._chunks, streams.BlockFetcher.fetch
 
     def slow_chunks(file, offset, size):
         assert offset != 8 * MIB or is_awaited.wait(60)
         return chunks(file, offset, size)
 
-    def noting_fetch(download, spans, link=None):
+    def noting_fetch(fetcher, spans, link=None):
         if link is None and any(span.offset < 8 * MIB < span.offset + span.size for span in spans):
             while checks:
                 checks.pop()()
             is_awaited.set()
-        return fetch(download, spans, link)
+        return fetch(fetcher, spans, link)
 
     monkeypatch.setattr(streams, "_chunks", slow_chunks)
-    monkeypatch.setattr(streams.Download, "fetch", noting_fetch)
+    monkeypatch.setattr(streams.BlockFetcher, "fetch", noting_fetch)
     return checks
 
 
@@ -107,15 +107,15 @@ def test_no_byte_is_read_before_it_has_come(cluster, late_span, make, into):
 
 def test_a_large_part_comes_over_several_connections(cluster, wire, monkeypatch):
     monkeypatch.setattr(streams, "BYTES_FOR_A_STREAM", 4 * MIB)
-    all_have_begun, receive = threading.Barrier(streams.MOST_STREAMS, timeout=60), streams.Download._receive
+    all_have_begun, receive = threading.Barrier(streams.MOST_STREAMS, timeout=60), streams.BlockFetcher._receive
 
-    def receive_together(download, *arguments):
-        if len(download.missing()) == 1 and download.missing()[0].offset:  # The header has come.
+    def receive_together(fetcher, *arguments):
+        if len(fetcher.missing()) == 1 and fetcher.missing()[0].offset:  # The header has come.
             all_have_begun.wait()
-        receive(download, *arguments)
+        receive(fetcher, *arguments)
 
     save(cluster.start_round(holder := cluster.new_node()), 1, state=(state := numbers(20)))
-    monkeypatch.setattr(streams.Download, "_receive", receive_together)
+    monkeypatch.setattr(streams.BlockFetcher, "_receive", receive_together)
     assert torch.equal(cluster.start_round(cluster.new_node(), holder)[0].load(), state)
     assert (all_have_begun.broken, round(wire.mib)) == (False, 20)
 
@@ -145,7 +145,8 @@ def test_a_waiting_node_allocates_the_memory_that_its_parts_then_take(cluster):
         return {os.fstat(buffer.fd).st_ino for buffer in buffers if buffer.size > MIB}
 
     save(cluster.start_round(holder := cluster.new_node()), 1, state=(state := numbers(5)))
-    (new := cluster.new_node()).allocate_ahead([("127.0.0.1", 1, holder.inventory().result())]).result()
+    cluster.start_round(holder, cluster.new_node())[0].load()  # It has saved nothing at this size.
+    (new := cluster.new_node()).allocate_ahead([("127.0.0.1", 1, holder.inventory().result())]).result(60)
     (spare,) = new.node.spares.buffers
     assert os.fstat(spare.fd).st_blocks * 512 >= 5 * MIB
     ranks = cluster.start_round(new, holder)

@@ -138,7 +138,7 @@ class WorkerConnection(contextlib.AsyncExitStack):
             case m.Borrow(key, folder):
                 part = await link.keep_waiting(self._loan.enter_async_context(restore.part(key, folder)))
                 buffer, self._incoming = (part.buffer, part) if isinstance(part, IncomingPart) else (part, None)
-                missing = self._incoming.download.missing() if self._incoming else []
+                missing = self._incoming.fetcher.missing() if self._incoming else []
                 await link.answer(m.Lent(buffer.frozen.name if buffer.frozen else None, missing), buffer.fds)
             case m.AwaitBytes(spans) if self._incoming:
                 await link.answer(await link.keep_waiting(await_bytes(self._incoming, spans)))

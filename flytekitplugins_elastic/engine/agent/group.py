@@ -59,7 +59,8 @@ class _Worker:
             self.process.send_signal(number)
             self.process.send_signal(signal.SIGCONT)
         self.progress.cells[Cell.IS_HALTED] = 0  # A handler may only set a flag, for the program to act on.
-        self.progress.last_save_order = LastSaveOrder.GO_ON
+        if self._had_handler:  # Any other would begin one more step before the signal has reached it.
+            self.progress.last_save_order = LastSaveOrder.GO_ON
 
     async def end(self, asked_at: float, grace: float, shutdown_timeout: float) -> None:
         async def is_over_after(seconds: float) -> bool:

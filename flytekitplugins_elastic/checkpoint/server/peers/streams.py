@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import os
 import re
 import socket
 import struct
@@ -43,7 +44,7 @@ Dial = Callable[[], AbstractAsyncContextManager[Link]]
 
 
 async def serve(link: Link, files: Sequence[Buffer], is_intact: Callable[[], bool]) -> None:
-    """`is_intact` is called on another thread, after each chunk."""
+    """`is_intact` is called on another thread, after each span."""
     sizes = [file.size for file in files]
 
     def send(connection: socket.socket) -> None:
@@ -51,18 +52,18 @@ async def serve(link: Link, files: Sequence[Buffer], is_intact: Callable[[], boo
             file, offset, size = _REQUEST.unpack(request)
             if file >= len(files) or offset % BLOCK or not offset < offset + size <= sizes[file]:
                 raise ConnectionError("a peer asks for bytes that the part does not have")
-            digest = xxhash.xxh3_128()
-            for chunk in _chunks(files[file], offset, size):
-                connection.sendall(chunk)
-                digest.update(chunk)  # Afterwards, while it is in the CPU's cache.
-                if not is_intact():
-                    raise ConnectionAbortedError("a later save has outdated what was being sent")
-            connection.sendall(digest.digest())
+            fd, end = files[file].fd, offset + size
+            digest = xxhash.xxh3_128_digest(map_file(fd, size, offset))
+            while offset < end:  # The kernel reads the pages later, and any write until then fails the checksum.
+                offset += os.sendfile(connection.fileno(), fd, offset, end - offset)
+            if not is_intact():
+                raise ConnectionAbortedError("a later save has outdated what was being sent")
+            connection.sendall(digest)
 
     await _on_a_thread(link, send)
 
 
-class Download:
+class BlockFetcher:
     """Fills the files of a part with the blocks that are asked for. Once it has failed, it writes nothing more."""
 
     def __init__(self, files: Sequence[Buffer], dial: Dial, complete: Sequence[Buffer], retries: int) -> None:
@@ -73,7 +74,7 @@ class Download:
         """The file and the block from which the streams go on."""
         self._lock, self._progress = threading.Lock(), asyncio.Event()
         self._is_running = False
-        self.failure: str | None = None
+        self._failure: str | None = None
 
     def missing(self) -> list[ByteSpan]:
         with self._lock:
@@ -93,8 +94,8 @@ class Download:
             for file, start, end in ranges:
                 self._blocks[file][start:end] = self._blocks[file][start:end].replace(_UNWANTED, _WANTED)
         while ranges := [(file, a, b) for file, a, b in ranges if self._blocks[file][a:b].strip(_HERE)]:
-            if self.failure:
-                raise ConnectionError(self.failure)
+            if self._failure:
+                raise ConnectionError(self._failure)
             self._next = ranges[0][:2]
             await (self._progress.wait() if self._is_running else self._run(link))
             link = None
@@ -111,7 +112,7 @@ class Download:
             await together(map(stream, [link, *[None] * min(MOST_STREAMS - 1, wanted // BYTES_FOR_A_STREAM)]))
         except BaseException as error:
             if not (self._retries and isinstance(error, OSError)):
-                self.failure = str(error) or "the transfer was given up"
+                self._failure = str(error) or "the transfer was given up"
                 raise
             logger.info("asking a peer again for part of a checkpoint: %s", error)
             self._retries, self._blocks = self._retries - 1, [each.replace(_COMING, _WANTED) for each in self._blocks]

@@ -63,17 +63,17 @@ class IncomingPart:
         if info.frozen and not at_hand:
             buffer.frozen = FrozenBuffer(info.frozen.name, new_buffer(info.frozen.size))
         complete = [at_hand.contents] if at_hand else []
-        self.download = streams.Download(_files_of(buffer), lambda: _dial(holder, key, info), complete, retries)
+        self.fetcher = streams.BlockFetcher(_files_of(buffer), lambda: _dial(holder, key, info), complete, retries)
 
     async def fetch_header(self, link: Link) -> None:
         """With it, a worker can tell which bytes it needs."""
         size = self._info.size
         start = self._info.header_offset if size > WORTH_A_CHOICE else 0
-        await self.download.fetch([ByteSpan(0, 0, 1), ByteSpan(0, start, size - start)], link)
+        await self.fetcher.fetch([ByteSpan(0, 0, 1), ByteSpan(0, start, size - start)], link)
 
     async def fetch_all(self, link: Link) -> None:
         buffer, files = self.buffer, _files_of(self.buffer)
-        await self.download.fetch([ByteSpan(number, 0, file.size) for number, file in enumerate(files)], link)
+        await self.fetcher.fetch([ByteSpan(number, 0, file.size) for number, file in enumerate(files)], link)
         buffer.is_allocated = True
         # Only now, or another part could point into a file that is not whole.
         buffer.frozen = buffer.frozen and self._frozen.add(buffer.frozen.name, buffer.frozen.contents)

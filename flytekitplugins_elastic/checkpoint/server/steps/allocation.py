@@ -17,9 +17,11 @@ MEMBERS_ASKED = 3
 
 def list_sizes(node: NodeCheckpoints) -> list[int]:
     """Of the node's own parts of its newest step, and of their frozen files."""
-    if not (node.round and (step := node.round.complete)):
+    current = node.round
+    resume = current.opening.resume if current and current.opening else None
+    if not (current and (step := current.complete or (resume.step if resume else None))):
         return []
-    peers = node.round.peers
+    peers = current.peers
     buffers = [*filter(None, map(node.buffers.find, peers.placement.own_parts(peers.own, step)))]
     return [file.size for file in (*buffers, *{buffer.frozen for buffer in buffers}) if file]
 

@@ -208,10 +208,10 @@ class Restore:
 async def await_bytes(part: IncomingPart, spans: list[ByteSpan]) -> list[ByteSpan]:
     """Gives what is still missing."""
     try:
-        await part.download.fetch(spans)
+        await part.fetcher.fetch(spans)
     except OSError as error:
         raise _lost(part.key, error) from None
-    return part.download.missing()
+    return part.fetcher.missing()
 
 
 def _lost(key: Key, why: object) -> CheckpointError:
