@@ -20,6 +20,7 @@ WINDOW = 10
 """Seconds of steps that make one sample of a step's time."""
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 _READY = re.compile(r"the standby workers take (.*)")
+_NEW_PLAN = re.compile(r"round \d+ starts|standby workers start for")
 _ROUND = re.compile(r"round \d+ starts (from|without) standby workers.*")
 
 
@@ -30,9 +31,7 @@ def log_of(job: Job) -> str:
 def wait_for_standbys(job: Job, timeout: float = 200) -> str:
     """Those of the present round. It gives what they take, and where they have paused."""
     deadline = time.monotonic() + timeout
-    while not (
-        ready := _READY.search(re.split(r"standby workers start for", log_of(job).split(" is training")[-1])[-1])
-    ):
+    while not (ready := _READY.search(_NEW_PLAN.split(log_of(job))[-1])):
         if time.monotonic() > deadline:
             raise TimeoutError(log_of(job)[-3000:])
         time.sleep(0.2)
@@ -58,7 +57,7 @@ def make_raise(job: Job) -> float:
 @functools.cache
 def torchruns_restart(kills: int = 2, **settings: Any) -> float:
     with Job("torchrun", {"nproc_per_node": 2, "max_restarts": kills}, **settings) as job:
-        job.start(**OFFLINE)
+        job.start(**OFFLINE, TMPDIR=str(job.folder))
         costs, since = [], 0.0
         for _ in range(kills):
             job.first_step(since, rank=1)
@@ -71,7 +70,7 @@ def torchruns_restart(kills: int = 2, **settings: Any) -> float:
 def faults(name: str, target: int, kinds: Sequence[Callable[[Job], float]], repeats: int, **settings: Any) -> None:
     costs: dict[str, list[float]] = {kind.__name__: [] for kind in kinds}
     with Job("ours", {"nproc_per_node": 2, "max_restarts": 100, "standby": True}, **settings) as job:
-        job.start(**OFFLINE)
+        job.start(**OFFLINE, TMPDIR=str(job.folder))  # Without its cache, `datasets` writes there.
         for kind in list(kinds) * repeats:
             ready = wait_for_standbys(job)
             time.sleep(random.uniform(1, 2))  # So that the fault comes anywhere in a step.

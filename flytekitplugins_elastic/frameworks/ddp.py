@@ -58,7 +58,7 @@ def _settle_buckets(ddp: Any) -> None:
 def _wrapper_of(model: nn.Module) -> Any:
     """Accelerate keeps only the module inside, so all objects are searched."""
     layers = {*model.modules()}
-    wrappers = (each for each in gc.get_objects() if issubclass(type(each), nn.parallel.DistributedDataParallel))
+    wrappers = (each for each in gc.get_objects() if nn.parallel.DistributedDataParallel in type(each).__mro__)
     return next((wrapper for wrapper in wrappers if getattr(wrapper, "module", None) in layers), None)
 
 

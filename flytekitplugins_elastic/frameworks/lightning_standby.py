@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from ..checkpoint.format.modules import meet
 from . import wrap_ahead
 from .patches import Method, class_names, replaced, wrapped
 
@@ -51,6 +52,8 @@ class LateStart:
             self._hidden.close()
             barrier(*args, **kwargs)
 
+        if trainer.strategy.root_device.type == "cpu":  # As the run's own `setup` would, which comes after the pause.
+            meet(trainer.lightning_module)
         with contextlib.ExitStack() as stack:
             for callback in trainer.callbacks:
                 if "ModelCheckpoint" in class_names(callback):

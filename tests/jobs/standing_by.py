@@ -52,6 +52,7 @@ def with_transformers(folder, variant):
             return super().training_step(*args)
 
     settings = {"max_steps": STEPS, "per_device_train_batch_size": BATCH, "learning_rate": 0.01, "save_steps": 2}
+    settings["report_to"] = "none"  # Older releases use every tracker that is installed.
     args = transformers.TrainingArguments(folder / "out", use_cpu=True, bf16=variant == "bf16", **settings)
     transformers.set_seed(0)
     texts = datasets.load_dataset("text", data_files=f"{folder}/../texts.txt", cache_dir=f"{folder}/cache")["train"]
