@@ -243,7 +243,8 @@ class _Turn:
         broken = [(r.node, r.status.defect) for r in nodes.at_stage(Stage.BROKEN) if r.status.defect]
         is_needed = broken and max(rules.expected_nodes, len(self.reports)) - len(broken) < rules.min_nodes
         may_mend = any(defect.recoverable for _, defect in broken)
-        usable = len(self.reports) - len(broken)
+        without_gpus = {each.node_id for each in self.view.excluded if each.kind == "device"}
+        usable = len(self.reports.keys() - without_gpus - {node.id for node, _ in broken})
         is_in_the_way = usable < rules.min_nodes <= usable + len(self.roll_call.unreachable)
         if is_needed and (not may_mend or self._has_lasted("stuck", STUCK_PATIENCE)):
             self._fail(self._blame_defect(*min(broken, key=lambda each: each[1].recoverable)))
