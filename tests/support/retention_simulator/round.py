@@ -203,7 +203,10 @@ class Round:
         if step != self.resumed:
             for index in (index for index in indexes if self.nodes[index] in able):
                 yield lambda: self._has_saved(index, step) or (index, step) in self._refused  # noqa: B023
-        if len(able) < len(self.nodes) or not all(room.has_own_parts(node.state, step) for node in able):
+        wanted = (
+            self._stock.relied_on if step == self.resumed else lambda _, index: self.placement.own_parts(index, step)
+        )
+        if not all(node in able and node.parts.issuperset(wanted(step, i)) for i, node in enumerate(self.nodes)):
             return False
         for index in self._chance.sample(indexes, len(indexes)):
             transfers = {self.placement.successors(index)[0]: step.ranked_parts(self.placement.ranks_of(index))}

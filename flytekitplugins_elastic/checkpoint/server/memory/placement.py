@@ -80,6 +80,13 @@ class Census:
     def lost_with(self, leaving: Collection[int], step: Step) -> list[Key]:
         return [key for key in step.parts() if (nodes := self.holders_of(key)) and set(nodes) <= set(leaving)]
 
+    def relied_on(self, step: Step, node: int) -> list[Key]:
+        """The parts of a resumed step that a node must still have, for `second_copies` to give each two holders."""
+        placement = self._placement
+        if step.world_size == placement.world_size:
+            return list(filter(self.holders_of, placement.own_parts(node, step)))
+        return [key for key in step.parts() if key.kind == "state" or node in self.holders_of(key)]
+
     def second_copies(self, step: Step, node: int) -> dict[int, list[Key]]:
         """What a node sends to which other, so that two have each ranked part of a resumed step that is not lost."""
         placement, sent = self._placement, defaultdict(list)

@@ -26,9 +26,8 @@ async def follow_plan(node: NodeCheckpoints, current: RoundState, plan: PlanCopy
     pool.tell(Planned(plan.serial, plan.last_copy, step.version if step else None))
     if step is None or not room.can_copy(pool.state, node.named(step)):
         return CopyStatus(False, stall)
-    if _is_resumed(current, step):
-        keys = [key for keys in _transfers(current, step).values() for key in keys]
-        return CopyStatus(all(map(pool.find, [Key(step, "state"), *keys])), stall)
+    if census := _census_if_resumed(current, step):
+        return CopyStatus(all(map(pool.find, census.relied_on(step, current.peers.own))), stall)
     await node.changes.until(lambda: current.has_reached(step) or step.version in current.refused or current.is_over)
     return CopyStatus(room.has_own_parts(pool.state, node.named(step)), stall)
 
@@ -45,14 +44,15 @@ async def send_own_parts(node: NodeCheckpoints, current: RoundState, step: Step,
         await together(send(*each) for each in _transfers(current, step).items())
 
 
-def _is_resumed(current: RoundState, step: Step) -> bool:
-    return bool(current.opening and current.opening.resume and current.opening.resume.step == step)
+def _census_if_resumed(current: RoundState, step: Step) -> Census | None:
+    if (opening := current.opening) and opening.resume and opening.resume.step == step:
+        return Census(current.peers.placement, dict(enumerate(map(keys_in, opening.holdings))))
+    return None
 
 
 def _transfers(current: RoundState, step: Step) -> dict[int, list[Key]]:
     peers = current.peers
-    if current.opening and _is_resumed(current, step):
-        census = Census(peers.placement, dict(enumerate(map(keys_in, current.opening.holdings))))
+    if census := _census_if_resumed(current, step):
         return census.second_copies(step, peers.own)
     return {peers.successors[0]: step.ranked_parts(peers.own_ranks)}
 
