@@ -132,8 +132,9 @@ def test_no_mark_is_trusted_on_a_gpu_while_a_cuda_graph_exists(node, monkeypatch
 
 
 def test_memory_is_pinned_once_however_a_log_grows(node):
-    weights, loss, pins = node.put(torch.rand(100_000)), node.put(torch.rand(())), []
+    weights, loss, pins = node.put(torch.rand(300_000)), node.put(torch.rand(())), []
     for step in range(12):
+        weights += 1
         own = ranks.pack({"loss": loss})
         checkpoint.save({"weights": weights, "log": "x" * 100_000 * step, "own": own}, step=step, per_rank=loss)
         assert len(checkpoint.load()["log"]) == 100_000 * step
