@@ -104,6 +104,7 @@ def test_lightnings_handler_is_waited_for_unless_it_is_alone_under_resumable(tmp
             def training_step(self, batch):
                 time.sleep(0.5)  # The worker looks at its handler 25 times a second.
                 dist.barrier()
+                dist.broadcast = lambda *_, **__: None  # The handler's, which fails on either rank as rank 2 is dead.
                 Path(folder, rank).touch()
                 time.sleep(1000)
 
@@ -180,7 +181,7 @@ def test_a_round_that_stops_before_its_workers_are_placed_places_none():
 
     async def stop_at_once():
         group = Group(preloader, None, print, journal=None)
-        group.start([], has_epilogue=False, traces={})
+        group.start([], has_epilogue=False, traces={}, standbys=None)
         await asyncio.sleep(0)
         group.ask_to_end(signal.SIGTERM)
         assert await group.end(0, 0)

@@ -64,7 +64,10 @@ class BufferPool:
             self.tell(io.ReadEnded(slot))
 
     def parts(self) -> list[Key]:
-        return [buffer.key for buffer in self._buffers.values() if buffer.key]
+        """Less those that are discarded, and stay only until their readers are done."""
+        return [
+            each.key for slot, each in self._buffers.items() if each.key and not self.state.slots[slot].is_discarded
+        ]
 
     def living(self) -> list[int]:
         return [buffer.id for buffer in self._buffers.values()]
