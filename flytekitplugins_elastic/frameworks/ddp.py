@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import gc
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from .patches import class_names, refuse, wrapped
+from .patches import Method, class_names, refuse, wrapped
 from .ranks import largest, world_size
 
 
@@ -21,6 +22,19 @@ def prepare(model: nn.Module) -> list[nn.Parameter]:
         refuse("DDP's PowerSGD and post-local SGD hooks, which keep a state on each rank", "compress to bf16")
     _settle_buckets(ddp)
     return [parameter for parameter in ddp.parameters() if not parameter.requires_grad]
+
+
+def without_first_broadcast(model: nn.Module) -> AbstractContextManager[None]:
+    """For a resume that gives every rank the model's state dict anyway. DDP would first send each of them rank 0's."""
+
+    def wrap_model(init: Method, ddp: Any, module: nn.Module, *args: Any, **options: Any) -> None:
+        # Buffers that are not saved are sent before the first forward pass, unless that option says otherwise.
+        if module is model and "forward_sync_buffers" not in options:
+            saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+            options.setdefault("init_sync", not saved.issuperset(map(id, model.parameters())))
+        init(ddp, module, *args, **options)
+
+    return wrapped(nn.parallel.DistributedDataParallel, "__init__", wrap_model)
 
 
 def average_gradients(left_out: list[nn.Parameter]) -> None:

@@ -112,6 +112,8 @@ class _Run(TrainerCallback):
         self._skips_data = has_own_checkpoint and not self.resumed and not trainer.args.ignore_data_skip
         if self._skips_data:  # The Trainer would skip with a loader of its own, whose position is not followed.
             self._until_training.enter_context(replaced(trainer.args, ignore_data_skip=True))
+        if self.resumed and not hasattr(trainer.model, "peft_config"):  # An adapter's base is not saved.
+            self._until_training.enter_context(ddp.without_first_broadcast(trainer.model))
 
     # A run, in the order of the Trainer's calls.
 
