@@ -94,6 +94,7 @@ def test_threads_do_not_grow_with_the_workers():
         def count() -> int:
             dist.init_process_group("gloo")
             checkpoint.save(1, step=1, per_rank=1)
+            checkpoint.persist()  # The first step is uploaded at once, on threads that end with that.
             dist.barrier()
             fewest = min(time.sleep(0.01) or agent().num_threads() for _ in range(20))  # Some come and go.
             dist.barrier()
