@@ -12,13 +12,17 @@ _PREPARING = "this node is still loading its inputs and libraries"
 _GATHERING = "the job's leader has yet to start a round"
 _PATIENCE = {_PREPARING: 30.0, _GATHERING: 10.0}
 """Most such waits are over by then, or the leader has said more."""
+LONGEST_SILENCE = 15.0
+"""Of a wait whose reason changes before any one of them has lasted."""
 
 
 def reminders(node_id: str, state: NodeState, outage: Outage | None, timers: Timers) -> list[SayWaiting]:
     why = _waiting_for(node_id, state, outage)
     topic = "waiting for the job" if outage else f"waiting: {why}"  # An outage's text keeps changing.
-    if not (why and timers.has_lasted(topic, _PATIENCE.get(why, FIRST_REMINDER))):
+    is_overdue = why not in ("", _PREPARING) and timers.has_lasted("waiting", LONGEST_SILENCE)
+    if not (why and (timers.has_lasted(topic, _PATIENCE.get(why, FIRST_REMINDER)) or is_overdue)):
         return []
+    timers.restart("waiting", REMINDER_INTERVAL)
     timers.restart(topic, REMINDER_INTERVAL)
     return [SayWaiting(why)]
 
