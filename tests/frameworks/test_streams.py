@@ -1,11 +1,14 @@
 """A stream with a state_dict resumes with the batches of an undisturbed run, at the same cost at any position."""
 
+import gc
 import itertools
+import multiprocessing
 import random
 
 import pytest
 import streamed
 import torch
+from servers import wait_for
 from streamed import EXACT, INEXACT, rows_read
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -58,6 +61,16 @@ def assert_exact(make_loader, every, **options):
 
 def loader_of(make, shards, how="no workers", kind=DataLoader):
     return lambda: kind(make(shards), 8, **WORKERS[how])
+
+
+@pytest.fixture(autouse=True)
+def no_worker_is_left(monkeypatch):
+    """A loader that is given up in the middle of an epoch keeps its workers until the collector frees it."""
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.05)
+    before = set(multiprocessing.active_children())
+    yield
+    gc.collect()
+    wait_for(lambda: set(multiprocessing.active_children()) <= before, "the end of the loaders' workers", 20)
 
 
 def cases(names, usual):
