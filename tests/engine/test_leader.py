@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from flytekitplugins_elastic.engine.protocol import leader
-from flytekitplugins_elastic.engine.protocol.leader_io import LeaderRules
+from flytekitplugins_elastic.engine.protocol.leader_io import Elected, LeaderRules
 from flytekitplugins_elastic.engine.protocol.messages import (
     Failure,
     JobCounters,
@@ -70,3 +70,15 @@ def test_a_last_step_that_is_not_stored_fails_the_job_unless_a_node_has_gone_wit
 
     assert view_after() == (Phase.CLOSING, failure)
     assert view_after(Lost("1")) == (Phase.STOPPING, None)
+
+
+def test_a_closed_connection_costs_no_restart_if_a_lost_leader_had_stopped_the_other_workers():
+    rules, nodes = replace(RULES, expected_nodes=2, max_nodes=2), [ready(0, None), ready(1, None)]
+    running = leader.step(rules, leader.begin(rules, "0"), [*nodes, Answered("1")], Now(0, 0))[0].view
+    symptom = Failure("exception", "connection closed", 0, symptom=True)
+    failed = replace(nodes[0], status=NodeStatus(Stage.FAILED, nodes[0].status.offer, symptom))
+    state = leader.begin(rules, "0", running, term=1)
+    steps = [Elected([failed, ready(1, None, "second")]), Answered("1")], [], [ready(0, None, "second")]
+    for index, events in enumerate(steps):
+        state, _ = leader.step(rules, state, events, Now(5 * index, 0))
+    assert (state.view.phase, state.view.round, state.view.restarts) == (Phase.RUNNING, 2, 0)

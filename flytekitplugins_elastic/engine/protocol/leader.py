@@ -270,13 +270,14 @@ class _Turn:
         newcomers = nodes.newcomers() if len(members) < self.rules.max_nodes and not done else []
         if strike and strike.step < 0 and self._has_lasted("steady", STEADY_ROUND):
             self._change(strike=None)
-        if failures:
-            cause = first_cause(failures)
+        cause = first_cause(failures) if failures else None
+        quitter = next((m for m in members if nodes.has_stopped_work(m) and not nodes.is_done(m)), None)
+        if cause and not (cause.symptom and quitter):  # Workers that were stopped explain a closed connection.
             if not cause.symptom or self._has_lasted("symptom", SYMPTOM_PATIENCE):
                 self._stop(Stop("failure"), cause)
         elif done == len(members):
             self._change(phase=Phase.CLOSING, writer=members[0].node.id, cause=None)
-        elif quitter := next((m for m in members if nodes.has_stopped_work(m) and not nodes.is_done(m)), None):
+        elif quitter:
             self._stop(Stop("asked", (quitter.node.name,)))
         elif newcomers:
             full = len(members) + len(newcomers) >= self.rules.max_nodes

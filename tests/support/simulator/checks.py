@@ -164,7 +164,8 @@ class Checks:
             self._has_named_its_outage.discard(pod)
         elif any(isinstance(action, io.SayWaiting) for action in actions):
             self._has_named_its_outage.add(pod)
-        if any(isinstance(action, io.StopWorkers) for action in actions) and pod not in self._has_named_its_outage:
+        ends_workers = any(isinstance(action, io.HaltWorkers | io.StopWorkers) for action in actions)
+        if ends_workers and not pod.workers.is_told_to_stop and pod not in self._has_named_its_outage:
             self._unexplained_since[pod] = now
         is_said = (
             state.view.notice or state.status.stage is Stage.UNFIT or state.exit or state.flushing.name == "UNDER_WAY"
