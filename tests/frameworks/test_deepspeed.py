@@ -63,7 +63,8 @@ def test_a_killed_worker_changes_no_bit(name, tmp_path, base):
     (tmp_path / "kill-3-1").touch()
     assert task(**inputs_of(tmp_path, base, library, stage, options)) == expected
     steps = Counter((tmp_path / "steps").read_text().split())
-    assert steps["1"] == steps["5"] < steps["3"]
+    assert not (tmp_path / "kill-3-1").exists()
+    assert steps["1"] == steps["5"], "it has not started over"
 
 
 @pytest.mark.parametrize(
