@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from tests.support.servers import unused_port
@@ -59,10 +60,15 @@ def goodput() -> None:
     # The gap between two steps is the Trainer's loading and logging, and a save where there is one.
     gap, usual = (statistics.median(event[key] for event in steps) for key in ("gap", "took"))
     kept = {event["step"]: gap + (usual if event["first"] else event["took"]) for event in steps}
-    restarts = sum(event["first"] for event in steps)
+    restarts = [b["time"] - a["time"] - gap - usual for a, b in pairwise(steps) if b["first"]]
+    saves = sum(event["gap"] - gap for event in steps if not event["first"])
+    again = len(steps) - len(kept)
     print(
-        f"transformers: goodput {sum(kept.values()) / DURATION:.1%}; {len(kept)} steps of {1000 * usual:.0f} ms, "
-        f"{len(steps) - len(kept)} done again, {restarts} restarts",
+        f"transformers: goodput {sum(kept.values()) / DURATION:.1%} in {len(kept)} steps of {1000 * usual:.0f} ms\n"
+        f"  {len(restarts)} restarts take {sum(restarts) / DURATION:.1%}: the first {restarts[0]:.2f} s, "
+        f"and the median {statistics.median(restarts):.2f} s\n"
+        f"  saves and other pauses take {saves / DURATION:.1%}, "
+        f"and {again} steps that are done again {again * (gap + usual) / DURATION:.1%}",
         flush=True,
     )
 

@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import math
 import os
+import time
+from array import array
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -39,16 +42,50 @@ def pack(own: Any) -> bytes:
     return layout.Scratch(packed.size).to_bytes(packed)
 
 
-def gather(own: bytes, size: float | None = None) -> torch.Tensor:
-    """One row for each rank, padded to `size`. torch's collectives of objects would send pickles."""
-    size = size or largest([len(own)])[0]
-    # Rounded up, since a state whose shapes change needs a new layout.
-    row = bytearray(own.ljust(math.ceil(size / _ROW_STEP) * _ROW_STEP, b"\0"))
-    tensor = torch.frombuffer(row, dtype=torch.uint8)
+def gather(own: bytes) -> torch.Tensor:
+    """One row for each rank. torch's collectives of objects would send pickles."""
+    return _rows_of(own.ljust(_width_for(largest([len(own)])[0]), b"\0"))
+
+
+class Exchange:
+    """Does what `pack`, `gather` and `largest` do, for a save: in one collective, unless a rank's value has grown."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        """What the last collective took, with the wait for slower ranks."""
+        self._layout: layout.Layout | None = None
+        self._scratch, self._width = layout.Scratch(_ROW_STEP), _ROW_STEP
+
+    def run(self, own: Any, numbers: list[float]) -> tuple[torch.Tensor, list[float]]:
+        data = self._pack(own)
+        head = array("d", [len(data), *numbers]).tobytes()
+        while True:
+            width, began = self._width, time.perf_counter()
+            rows = _rows_of(head + data[:width].ljust(width, b"\0"))
+            size, *most = rows[:, : len(head)].contiguous().cpu().numpy().view(np.float64).max(0).tolist()
+            self._width, self.seconds = _width_for(size), time.perf_counter() - began
+            if size <= width:
+                return rows[:, len(head) : len(head) + self._width].contiguous(), most
+
+    def _pack(self, own: Any) -> bytes:
+        packed = layout.Packed(Flat(own), self._layout)
+        if self._scratch.capacity < packed.layout.end:
+            self._scratch = layout.Scratch(2 * packed.layout.end)
+        self._layout = packed.layout
+        return self._scratch.to_bytes(packed)
+
+
+def _width_for(size: float) -> int:
+    """Rounded up, since a state whose shapes change needs a new layout."""
+    return math.ceil(size / _ROW_STEP) * _ROW_STEP
+
+
+def _rows_of(own: bytes) -> torch.Tensor:
+    row = torch.frombuffer(bytearray(own), dtype=torch.uint8)
     if world_size() == 1:
-        return tensor[None]
+        return row[None]
     rows = torch.empty(world_size(), len(row), dtype=torch.uint8, device=device())
-    dist.all_gather(list(rows), tensor.to(rows.device))
+    dist.all_gather(list(rows), row.to(rows.device))
     return rows
 
 

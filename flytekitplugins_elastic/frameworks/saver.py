@@ -69,7 +69,7 @@ class Saver:
         self.files = KeptFiles(head.get("files", {}), lambda: self.read("files"))
         is_resumed = self.progress is not None
         self.trace = Trace(head.get("trace") if self.is_own and is_resumed else None, is_resumed, self.run.start)
-        self._pace = Pace(**head.get("pace", {}))
+        self._pace, self._exchange = Pace(**head.get("pace", {})), ranks.Exchange()
         self._last: tuple[int, float] | None = None
         self._cost, self._saves, self._seconds_waited = 0.0, 0, self._session.seconds_waited
 
@@ -105,25 +105,15 @@ class Saver:
         before, self._seconds_waited = self._seconds_waited, self._session.seconds_waited
         stall = self._seconds_waited - before  # Of the optimizer, for the last save's copy.
         snapshot, step_seconds = describe(), (began - last_time - stall) / max(1, step - last_step)
-        packed, news = ranks.pack(snapshot.own), self.files.news()
-        waited = time.perf_counter()  # For the slowest rank, as the next collective would anyway.
-        switches = self._session.last_steps.switches
-        numbers = ranks.largest(
-            [
-                switches,
-                -switches,
-                len(packed),
-                len(news),
-                self._cost and self._cost + stall,
-                step_seconds,
-                *self.trace.findings(),
-            ]
-        )
-        began += time.perf_counter() - waited
-        most, fewest, size, size_of_news, cost, step_seconds, *findings = numbers
+        news, switches, exchange = self.files.news(), self._session.last_steps.switches, self._exchange
+        numbers = [switches, -switches, len(news), self._cost and self._cost + stall, -exchange.seconds, step_seconds]
+        rows, numbers = exchange.run(snapshot.own, [*numbers, *self.trace.findings()])
+        began += exchange.seconds
+        most, fewest, size_of_news, cost, quickest, step_seconds, *findings = numbers
         if most != -fewest:  # The ranks would number this step differently, and it would never be complete.
             raise SetupError("Only some ranks have called checkpoint.save: beside resumable, call it on every rank.")
-        self._pace.update(cost, step_seconds)
+        # Only the shortest time in the collective counts. The rest is a wait that the next one would have anyway.
+        self._pace.update(cost and cost - quickest, step_seconds)
         self.trace.conclude(findings, is_last)
         self.files.share(news, int(size_of_news))
         head = self.run.describe() | {
@@ -135,7 +125,7 @@ class Saver:
             "files": self.files.sizes,
             "trace": self.trace.state(),
         }
-        state = snapshot.shared | {"resumable": head, "ranks": ranks.gather(packed, size), "files": self.files.contents}
+        state = snapshot.shared | {"resumable": head, "ranks": rows, "files": self.files.contents}
         trains_on = not (is_last or last_save.is_due)
         self._session.save(state, step, snapshot.per_rank, _UNCOMPARED, background=trains_on, run=self.run.name)
         self.step, self._last = step, (step, time.perf_counter())
