@@ -1,6 +1,8 @@
 """What the first round's workers import is there for the next, unless a program could tell."""
 
 import json
+import os
+import random
 
 import programs
 import pytest
@@ -32,6 +34,8 @@ SEEDED = [random.Random(), np.random.RandomState(), np.random.default_rng(2**127
 SEEDED[0].seed(7), SEEDED[1].seed(7)
 ROOT = np.random.SeedSequence()
 """,
+    "pretty": "from rich.console import Console",
+    "shuffled": "import random; ORDER = random.sample(range(100), 100)",
     "loaded_dice": "import numpy.random as r; (RNG := r.default_rng()).bit_generator.state = r.PCG64(7).state",
 }
 HEADER = """
@@ -100,6 +104,43 @@ def test_a_librarys_generators_differ_between_workers_unless_they_were_given_a_s
     assert workers[-1]["ahead"] == ["dice"]
     assert len({number for worker in workers for number in worker["free"]}) == 8 * 7
     assert all(worker["seeded"] == workers[0]["seeded"] for worker in workers)
+
+
+SEEDS_FIRST = """
+    import random
+    random.seed(0)
+    import {library}
+    draw = random.random()
+    import shuffled
+    end_round(2, draws=[draw, shuffled.ORDER], was_loaded=WAS_LOADED)
+"""
+
+
+@pytest.mark.parametrize("library", ["pretty", pytest.param("lightning", marks=[pytest.mark.long, pytest.mark.cold])])
+def test_a_program_that_seeds_before_it_imports_rich_draws_as_in_a_new_interpreter(rounds, tmp_path, library):
+    """On the command line, where no front end has imported rich before."""
+    header = f"{HEADER}\nWAS_LOADED = {library!r} in sys.modules\n"
+    script = programs.write(tmp_path / "script.py", SEEDS_FIRST.format(library=library), header)
+    env = {"PYTHONPATH": f"{os.environ['SITE']}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    log = programs.run("flyte-elastic", "run", "--max-restarts=2", str(script), env=env)
+    (first,), *_, (last,) = map(json.loads, (tmp_path / "rounds").read_text().splitlines())
+    assert (first["was_loaded"], last["was_loaded"]) == (False, True), log
+    assert first["draws"] == last["draws"]
+    assert first["draws"][0] != random.Random(0).random(), "rich no longer draws at import"
+    assert "shuffled seeds or draws random numbers at import" in log
+
+
+@pytest.mark.long
+def test_a_worker_that_starts_over_draws_as_a_forked_one(rounds):
+    seen = rounds("""
+        import random
+        if ROUND == 0:
+            os.environ["OMP_NUM_THREADS"] = "2"
+        random.seed(0)
+        import torch, pretty
+        end_round(1, draw=random.random())
+    """)
+    assert len({worker["draw"] for ranks in seen for worker in ranks}) == 1
 
 
 def test_a_variable_that_differs_between_ranks_reaches_the_library(rounds, caplog):

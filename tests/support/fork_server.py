@@ -25,7 +25,7 @@ PLUGIN = "flytekitplugins_elastic"
 LAYERS = {
     "first": """
         torch torch._dynamo torch.distributed.elastic.rendezvous pytest grpc fsspec.implementations.http requests
-        click yaml cloudpickle rich.console torch.distributed.checkpoint
+        click yaml cloudpickle torch.distributed.checkpoint
     """,
     "trainers": "transformers.trainer transformers.models.gpt2.modeling_gpt2 scipy.signal sklearn.datasets",
     "flytekit": "flytekit flytekit.bin.entrypoint",

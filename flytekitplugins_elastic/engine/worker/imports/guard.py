@@ -1,10 +1,11 @@
-"""When a program imports a library that is loaded already, does what the import would have done with its variables."""
+"""When a program imports a library that is loaded already, repeats what the import does with variables and draws."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
 
+from . import draws
 from .footprint import PER_WORKER, Footprint, Variables, closures, lineage, owners
 
 _OUR_PACKAGE = __name__.partition(".")[0]
@@ -22,8 +23,9 @@ class ImportGuard:
         self._unmet = sum(
             1 << i for i, each in enumerate(footprints) if each.reads or each.sets or each.native_prefixes
         )
-        masks = closures(footprints)
-        self._masks = {module: masks[index] for module, index in owners(footprints).items()}
+        masks, owner = closures(footprints), owners(footprints)
+        self._masks = {module: masks[index] for module, index in owner.items()}
+        self._undrawn = {module: 1 << owner[module] for module in draws.taken_back if module in owner}
         self._set_by_imports: Variables = {name: value for each in footprints for name, value in each.sets.items()}
 
     def __call__(self, module: str, names: Sequence[str], importer: str) -> None:
@@ -32,6 +34,9 @@ class ImportGuard:
             mask = next((self._masks[name] for name in lineage(module) if name in self._masks), 0)
         for name in names:
             mask |= self._masks.get(f"{module}.{name}", 0)
+        for drawer, bit in tuple(self._undrawn.items()):  # Also for our own imports, as in a new interpreter.
+            if mask & bit and self._undrawn.pop(drawer, 0):
+                draws.repeat(drawer)
         if (due := mask & self._unmet) and not importer.startswith(_OUR_PACKAGE):
             self._unmet ^= due
             for index, footprint in enumerate(self._footprints):

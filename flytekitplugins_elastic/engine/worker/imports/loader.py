@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ...protocol.texts import MAX_MESSAGE, shorten
-from . import generators, hook
+from . import draws, generators, hook
 from .footprint import PER_WORKER, Footprint
 from .guard import ASK_NVML, ImportGuard, apply
 from .hazards import Baseline
@@ -40,10 +40,12 @@ def load(imports: Sequence[Footprint], is_trusted: bool = False, knows_rank: boo
     if not is_trusted:
         os.environ.setdefault(ASK_NVML, "1")
     hook.listen(recorder := Recorder(footprints.extend))
+    hook.listen(draws.take_back)
     try:
         return next(filter(None, (_load_one(each, is_trusted, knows_rank) for each in imports)), None)
     finally:
         hook.stop_listening(recorder)
+        hook.stop_listening(draws.take_back)
         added_to_path.extend(entry for entry in sys.path if entry not in path)
 
 
