@@ -8,6 +8,7 @@ import torch
 import xxhash
 from torch import nn
 
+from ..checkpoint.client.changes import ChangeDetector, Sighting, block_at, block_rows
 from ..checkpoint.client.fingerprint import checksum
 from ..checkpoint.format import cow
 from ..checkpoint.format.modules import bare_name, meet, unwrap
@@ -28,23 +29,27 @@ class Adapters:
         self._model = meet(model)
         frozen = {bare_name(name): weight.data for name, weight in model.named_parameters() if not weight.requires_grad}
         self._frozen = {name: sampled_digest(weight) for name, weight in frozen.items()}
-        self._checksums = {name: checksum(weight) for name, weight in frozen.items()}
-        self._marks = {name: cow.mark(weight) for name, weight in frozen.items()}
+        self._checksums = {
+            (name, row): checksum(block_at(weight, row))
+            for name, weight in frozen.items()
+            for row in block_rows(weight)
+        }
+        self._sightings = {name: Sighting(cow.mark(weight)) for name, weight in frozen.items()}
+        self._detector = ChangeDetector[str]()
+        self._detector.changed(frozen, self._sightings, self._is_same)
 
     def state_dict(self) -> dict[str, Any]:
         tensors: dict[str, torch.Tensor] = {bare_name(name): tensor for name, tensor in self._model.named_parameters()}
-        for name in [name for name in self._frozen if self._has_changed(name, tensors[name])]:
-            del self._frozen[name]
+        # A weight may be trained from now on, or have had an adapter merged into it.
+        untrained = {name: tensors[name].data for name in self._frozen if not tensors[name].requires_grad}
+        changed = self._detector.changed(untrained, self._sightings, self._is_same)
+        self._frozen = {name: self._frozen[name] for name in untrained if name not in changed}
         tensors |= {bare_name(name): tensor for name, tensor in self._model.named_buffers()}
         kept = {name: tensor.detach() for name, tensor in tensors.items() if name not in self._frozen}
         return {"tensors": kept, "frozen": self._frozen}
 
-    def _has_changed(self, name: str, weight: torch.Tensor) -> bool:
-        """It may be trained from now on, or have had an adapter merged into it."""
-        if weight.requires_grad or cow.has_mark(weight.data, self._marks[name]):
-            return weight.requires_grad
-        self._marks[name] = cow.mark(weight.data)
-        return checksum(weight.data) != self._checksums[name]
+    def _is_same(self, name: str, row: int, block: torch.Tensor) -> bool:
+        return checksum(block) == self._checksums.get((name, row))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, digest in state["frozen"].items():

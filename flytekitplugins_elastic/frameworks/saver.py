@@ -127,7 +127,7 @@ class Saver:
         }
         state = snapshot.shared | {"resumable": head, "ranks": rows, "files": self.files.contents}
         trains_on = not (is_last or last_save.is_due)
-        self._session.save(state, step, snapshot.per_rank, _UNCOMPARED, background=trains_on, run=self.run.name)
+        self._session.save(state, step, snapshot.per_rank, _UNCOMPARED, trains_on, self.run.name, is_last)
         self.step, self._last = step, (step, time.perf_counter())
         self._saves, seconds = self._saves + 1, self._last[1] - began
         # The few saves at which the ranks' states are compared cost several times what the others do.

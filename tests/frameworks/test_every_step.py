@@ -1,5 +1,6 @@
 """One process, stopped once in every step, ends as the library does without `resumable`. test_matrix.py has more."""
 
+import ctypes
 import gc
 import itertools
 import os
@@ -15,9 +16,10 @@ import trainers
 from torch.utils.data import DataLoader, DistributedSampler
 
 from flytekitplugins_elastic import ElasticSampler, checkpoint, progress, resumable
-from flytekitplugins_elastic.checkpoint.client import filler
+from flytekitplugins_elastic.checkpoint.client import changes, filler
 from flytekitplugins_elastic.checkpoint.client.background import BackgroundCopy
 from flytekitplugins_elastic.checkpoint.client.session import current_session
+from flytekitplugins_elastic.checkpoint.format import cow
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import lightning_trainer, pace, runs, saver, transformers_trainer
 from flytekitplugins_elastic.frameworks.options import RunOptions
@@ -150,6 +152,23 @@ def test_a_base_weight_that_changes_under_its_adapter_is_saved_from_then_on(base
         return trainers.with_transformers(with_merges, strike, base, size=8, variant="PEFT")
 
     assert_same_after_restarts(train, transformers_trainer.make_resumable)
+
+
+def test_a_finished_run_has_what_native_code_wrote_in_its_last_step(base, monkeypatch):
+    import transformers
+
+    class Patch(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == state.max_steps:
+                ctypes.c_float.from_address(cow.address_of(model.get_input_embeddings().weight) + 4).value = 7
+
+    def prepare(trainer):
+        trainer.add_callback(Patch())
+        return transformers_trainer.make_resumable(trainer)
+
+    monkeypatch.setattr(changes.ChangeDetector, "_take_turns", lambda *_: {})  # As in a large model.
+    train = partial(trainers.with_transformers, prepare, base=base, size=4, variant="PEFT")
+    assert with_restarts(train, every=100)[0] == with_restarts(train)[0]
 
 
 def test_lightning():

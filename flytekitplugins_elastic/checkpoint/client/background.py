@@ -32,7 +32,7 @@ class BackgroundCopy:
         self.seconds_waited = 0.0
         self.is_lost = False
         """The last save did not count."""
-        self._marked: dict[torch.UntypedStorage, tuple[torch.Tensor, object | None]] = {}
+        self._marked: dict[torch.UntypedStorage, tuple[torch.Tensor, cow.Mark | None]] = {}
         self._lasts: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = weakref.WeakKeyDictionary()
         self._running: Future[bool] | None = None
         self._thread: ThreadPoolExecutor | None = None

@@ -16,7 +16,7 @@ from ..format.builder import Builder, Path, path_text, tag_of
 from ..format.messages import Borrow, CheckpointError, Key, Kind, Lent, Outline, Release, Resume
 from ..format.tree import MAPPINGS
 from .connection import Client
-from .filler import Filler, only_keys
+from .filler import Copy, Filler, only_keys
 from .frozen import FrozenTensors
 from .loan import GuardedViews, Loan
 from .small_values import SmallValues, differences
@@ -52,12 +52,10 @@ class Reader:
         self, key: Key, into: Any, name: str, select: Callable[[Any], Any] | None, kind: type[Filler] = Filler
     ) -> tuple[Any, Filler]:
         values = self._own_values(into) if key.kind == "state" and self._has_values else None
-        frozen = FrozenTensors() if self._frozen is None else self._frozen[key.kind]
-        with self._borrowed(key) as loan, torch.no_grad(), _once_whole(frozen, loan):
+        with self._copying(key, adopts=True) as (loan, copy), torch.no_grad():
             skeleton, views = loan.read_views()
             if values:
                 skeleton, views = values.put_into(skeleton, GuardedViews(loan, views)), [*views, *values.tensors]
-            copy = partial(frozen.restore, file=None if self._is_source else loan.frozen)
             filler = kind(GuardedViews(loan, views), self._is_source, copy)
             state = filler.fill(select(skeleton) if select else skeleton, into, (name,))
         if filler.dtensors:
@@ -71,10 +69,20 @@ class Reader:
         return self._client.ask(Outline(Key(self._step, "shard", rank), self._folder), Any)
 
     @contextlib.contextmanager
-    def pieces(self, rank: int) -> Iterator[tuple[Any, Loan]]:
-        with self._borrowed(Key(self._step, "shard", rank)) as loan:
+    def pieces(self, rank: int, adopts: bool) -> Iterator[tuple[Any, Loan, Copy]]:
+        with self._copying(Key(self._step, "shard", rank), adopts) as (loan, copy):
             skeleton, views = loan.read_views()
-            yield Builder(views).build(skeleton, ("shard",)), loan
+            yield Builder(views).build(skeleton, ("shard",)), loan, copy
+
+    @contextlib.contextmanager
+    def _copying(self, key: Key, adopts: bool) -> Iterator[tuple[Loan, Copy]]:
+        """With `adopts`, the part's frozen file becomes this worker's, if the step is of its own job."""
+        with self._borrowed(key) as loan:
+            if adopts and self._frozen is not None:
+                with _once_whole(frozen := self._frozen[key.kind], loan):
+                    yield loan, partial(frozen.restore, file=loan.frozen)
+            else:
+                yield loan, lambda own, saved: own.copy_(saved)
 
     @property
     def _has_values(self) -> bool:

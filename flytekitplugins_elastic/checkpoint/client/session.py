@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from ...progress import note_save
-from ..format import layout
+from ..format import cow, layout
 from ..format import messages as m
 from ..format.messages import CheckpointError, Fingerprint, Key, Kind, Resume, Step, Version
 from ..format.tree import Flat
@@ -53,9 +53,12 @@ class Session:
         uncompared: Sequence[str] = (),
         background: bool = False,
         run: str = "",
+        is_last: bool = False,
     ) -> None:
         """`uncompared` names keys of the state, such as logs and timers, of which any rank's will do."""
         self._writer.background.finish()
+        if is_last:  # No later save would find a write that has got past a mark.
+            cow.void_marks()
         client, step, flat = self.client, _whole(step), Flat(state)
         version = self._version_of(step, is_switch=self._make_way_for(run))
         parts: dict[Kind, layout.Value] = {"state": flat}
@@ -110,6 +113,11 @@ class Session:
         if name is not None and not (isinstance(name, str) and name.isprintable() and name):
             raise ValueError(f'name={name!r} is not valid: use a text, such as "best".')
         if (saved := self._settle()) and saved.run == self._run:
+            if [kind for kind, frozen in self._writer.frozen.items() if frozen.is_stale()]:
+                raise CheckpointError(
+                    f"Step {saved.version.step} may hold old values of a tensor that was written without torch's "
+                    "knowledge, as by native code that keeps a pointer: save again, and then persist."
+                )
             resume: Resume | None = Resume(saved)
         else:  # After a restart, the newest step may be that of a run that comes later in the program.
             resume = self.last_steps.newest(saved) if self._run is None else self.last_steps.of(self._run, saved)

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 from ..format.spans import Span
+from .filler import Copy
 from .loan import Loan
 
 BATCH = 64 << 20
@@ -28,8 +29,11 @@ class Shards(Protocol):
     def outline(self, rank: int) -> Any:
         """As `pieces`, with a shape for each tensor."""
 
-    def pieces(self, rank: int) -> AbstractContextManager[tuple[Any, Loan]]:
-        """Of a shard that a peer has, only what is awaited is brought here."""
+    def pieces(self, rank: int, adopts: bool) -> AbstractContextManager[tuple[Any, Loan, Copy]]:
+        """Of a shard that a peer has, only what is awaited is brought here.
+
+        With `adopts`, whole pieces are copied, and the next save need not copy those back that were frozen.
+        """
 
 
 def local_pieces(dtensors: list[DTensor]) -> list[dict[str, Any]]:
@@ -39,14 +43,14 @@ def local_pieces(dtensors: list[DTensor]) -> list[dict[str, Any]]:
 
 def load_pieces(targets: dict[int, torch.Tensor], shards: Shards, rank: int, saved_world_size: int) -> None:
     outlines = {rank: shards.outline(rank)} if rank < saved_world_size else {}
-    fits = outlines and all(_extent(t) == _saved_extent(outlines[rank][index]) for index, t in targets.items())
+    fits = rank in outlines and all(_extent(t) == _saved_extent(outlines[rank][index]) for index, t in targets.items())
     if not fits:
         outlines |= {other: shards.outline(other) for other in range(saved_world_size) if other != rank}
     state = {str(index): target for index, target in targets.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Each rank loads by itself on purpose.
         try:
-            dcp.load(state, storage_reader=_ShardReader(targets, outlines, shards), no_dist=True)
+            dcp.load(state, storage_reader=_ShardReader(targets, outlines, shards, fits), no_dist=True)
         except dcp.CheckpointException as error:  # It is no `Exception`, and hides the real one.
             ((cause, _),) = error.failures.values()
             raise cause from None
@@ -88,8 +92,8 @@ def _in_batches(reads: Iterable[tuple[Any, torch.Tensor]]) -> Iterable[list[tupl
 
 
 class _ShardReader(dcp.StorageReader):
-    def __init__(self, targets: dict[int, torch.Tensor], outlines: dict[int, Any], shards: Shards) -> None:
-        self._shards = shards
+    def __init__(self, targets: dict[int, torch.Tensor], outlines: dict[int, Any], shards: Shards, fits: bool) -> None:
+        self._shards, self._fits = shards, fits
         self._owners: dict[tuple[str, torch.Size], int] = {}
         self._tensors: dict[str, Any] = {}
         self._elements = sum(torch.Size(_extent(target)[1]).numel() for target in targets.values())
@@ -113,12 +117,12 @@ class _ShardReader(dcp.StorageReader):
         if unfilled > 0:
             raise ValueError("The checkpoint lacks pieces of a DTensor: every rank must save the same state.")
         for rank, items in by_owner.items():
-            with self._shards.pieces(rank) as (pieces, loan):
+            with self._shards.pieces(rank, adopts=self._fits) as (pieces, loan, copy):
                 for batch in _in_batches((item, _region_of(item, pieces)) for item in items):
                     loan.await_views(region for _, region in batch)
                     for item, region in batch:
                         target = planner.resolve_tensor(item).detach()
-                        target.copy_(region)
+                        copy(target, region)
                         planner.commit_tensor(item, target)
         done: Future[None] = Future()
         done.set_result(None)

@@ -59,7 +59,8 @@ class Writer:
 
     def _reserve(self, server: Channel, key: Key, packed: layout.Packed) -> layout.Target:
         file = packed.frozen
-        request = m.Reserve(key, packed.size, m.Frozen(file.name, file.size) if file else None)
+        # One that was loaded has room to spare after its header.
+        request = m.Reserve(key, packed.size, m.Frozen(file.name, sum(layout.read_preamble(file.fd))) if file else None)
         reserved: m.Reserved = server.ask(request, m.Reserved, [file.fd] if file else [])
         if file and not os.path.sameopenfile(file.fd, server.fds[1]):  # The node had the same already.
             self.frozen[key.kind].file = layout.FrozenFile(file.name, server.fds[1])

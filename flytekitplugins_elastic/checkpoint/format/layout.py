@@ -172,15 +172,12 @@ class FrozenFile:
             name = xxhash.xxh3_128_hexdigest(map_file(file.fileno(), packed.size))
             return cls(name, file.fileno()), [offset for _, _, offset, _ in packed.layout.entries]
 
-    def view(self, offset: int, like: torch.Tensor) -> torch.Tensor:
-        return _view(self.memory, (like.dtype, tuple(like.shape), offset, True))
-
     def offset_of(self, view: torch.Tensor) -> int | None:
         return offset if 0 <= (offset := view.data_ptr() - self._start) < self.size else None
 
     def equals(self, offset: int, tensor: torch.Tensor) -> bool:
         """Bit for bit."""
-        dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        dense = tensor.cpu().contiguous()
         return is_same_memory(address_of(dense), self._start + offset, dense.nbytes)
 
 
