@@ -12,7 +12,7 @@ import contextlib
 import copy
 import json
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -76,12 +76,19 @@ def _has_run_out_of_patience(callback: object) -> bool:
     )
 
 
+class _EvaluationLoader(NamedTuple):
+    loader: Any
+    position: Position
+    made: bytes
+    """The global generators before it was made."""
+
+
 class _Run(TrainerCallback):
     def __init__(self, trainer: Any, saver: Saver, stack: contextlib.ExitStack, has_own_checkpoint: bool) -> None:
         self._trainer, self._saver, self._stack, self.resumed = trainer, saver, stack, saver.progress
         self._epochs = TrainingEpochs(trainer, saver, stack, self._before_the_batches)
         self._best = BestModel(trainer, saver)
-        self._evaluations: dict[str, tuple[Position, Any]] = {}
+        self._evaluations: dict[str, _EvaluationLoader] = {}
         self._epoch_start: dict[str, Any] | None = saver.own.get("epoch_start")
         self._is_in_the_epoch = bool(self.resumed) and saver.own["position"]["trained"] is not None
         self._is_resuming, self._is_accumulating, self._has_epoch_ended = bool(self.resumed), False, False
@@ -210,12 +217,16 @@ class _Run(TrainerCallback):
 
     def _follow_evaluation(self, get_eval_dataloader: Method, eval_dataset: Any = None) -> Any:
         """Only a loader with persistent workers is used again, and so has a past."""
-        loader, name = get_eval_dataloader(eval_dataset), eval_dataset if isinstance(eval_dataset, str) else ""
-        if not getattr(loader, "persistent_workers", False) or not hasattr(loader, "base_dataloader"):
-            return loader
-        if self._evaluations.get(name, (None, None))[1] is not loader:
-            position, _ = self._evaluations[name] = follow(loader, ahead=0)
-            if saved := self._saver.own.get("evaluations", {}).pop(name, None):
+        name, now = eval_dataset if isinstance(eval_dataset, str) else "", generators.capture()
+        saved = self._saver.own.get("evaluations", {}).pop(name, None)
+        made = saved.get("made", now) if saved else now
+        with generators.borrowed(made if saved else None):  # Making it may draw, as when it measures its samples.
+            loader = get_eval_dataloader(eval_dataset)
+        is_kept = getattr(loader, "persistent_workers", False) and hasattr(loader, "base_dataloader")
+        if is_kept and (name not in self._evaluations or self._evaluations[name].loader is not loader):
+            position, _ = follow(loader, ahead=0)
+            self._evaluations[name] = _EvaluationLoader(loader, position, made)
+            if saved:
                 position.resume(saved, self._saver.is_own)
         return loader
 
@@ -276,7 +287,9 @@ class _Run(TrainerCallback):
             "seconds": time.time() - self._began,
             "trainable": trainable.describe(trainer.model, [self._optimizer]),
         }
-        evaluations = {name: position.state(None) for name, (position, _) in self._evaluations.items()}
+        evaluations = {
+            name: each.position.state(None) | {"made": each.made} for name, each in self._evaluations.items()
+        }
         own = {
             "position": epochs.position.state(None if is_epoch_over else epochs.fetches),
             "evaluations": self._saver.own.get("evaluations", {}) | evaluations,

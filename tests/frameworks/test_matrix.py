@@ -17,6 +17,9 @@ SAMPLE = int(os.environ.get("SAMPLE", 1))
 OWN_DRAWS = re.compile("MLflow|MLFlow|draws as it goes|a shuffled stream, no|stream.*, persistent")
 """These draw from generators of their own under `resumable`, and so have other random numbers without it."""
 
+ALWAYS = {("transformers", "group_by_length, persistent workers", 1)}
+"""Making its loader for evaluation draws random numbers, which an undisturbed run does only once."""
+
 
 def chosen(library):
     groups, draw = importlib.import_module(f"matrix.{library}_cases").GROUPS, random.Random(os.environ.get("SEED", "0"))
@@ -24,7 +27,8 @@ def chosen(library):
         cases = [
             pytest.param(library, name, ranks, id=f"{library}: {name}: {ranks}") for name in group for ranks in (1, 2)
         ]
-        yield from cases if os.environ.get("ALL_FRAMEWORKS") else draw.sample(cases, SAMPLE)
+        sample = cases if os.environ.get("ALL_FRAMEWORKS") else draw.sample(cases, SAMPLE)
+        yield from (case for case in cases if case in sample or case.values in ALWAYS)
 
 
 def differences(expected, actual, path=""):
