@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checkpoint_servers import Cluster, on_loop, save, wait_until_copied
+from servers import wait_for
 from states import assert_same
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -151,9 +152,9 @@ def test_a_waiting_node_allocates_the_memory_that_its_parts_then_take(cluster):
     assert os.fstat(spare.fd).st_blocks * 512 >= 5 * MIB
     ranks = cluster.start_round(new, holder)
     assert torch.equal(ranks[0].load(), state)
-    save(ranks[:1], 2, state=0)
+    held = wait_for(lambda: on_loop(new, lambda node: files(map(node.buffers.find, node.buffers.parts()))), "its part")
+    assert held == files([spare])
     assert on_loop(new, lambda node: node.spares.buffers) == []
-    assert files([spare]) == on_loop(new, lambda node: files(map(node.buffers.find, node.buffers.parts())))
 
 
 def frozen_weight(mib):
