@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,24 +22,24 @@ class Loan:
         self._fds, server.fds = server.fds, []
         self.fd = self._fds[0]
         self.frozen = layout.FrozenFile(lent.frozen, self._fds[1]) if lent.frozen else None
-        self._spans: dict[int, ByteSpan] = {}
-        """Of each view, by its address."""
 
     def close(self) -> None:
         close_all(self._fds)
 
-    def read_views(self) -> tuple[Any, list[torch.Tensor]]:
-        """Only their shapes and dtypes are good at once. `GuardedViews` and `await_views` are for their values."""
-        skeleton, views = layout.read_views(self.fd, self.frozen, is_whole=not self._missing)
-        if self._missing:
-            self._spans = dict(zip((view.data_ptr() for view in views), layout.read_spans(self.fd), strict=True))
-        return skeleton, views
+    @cached_property
+    def views(self) -> layout.Views:
+        """Only their shapes and dtypes are good at once. `GuardedViews` and `await_regions` are for their values."""
+        return layout.Views(self.fd, self.frozen, is_whole=not self._missing)
 
-    def await_views(self, views: Iterable[torch.Tensor]) -> None:
-        """Each may also be a slice of a view, or a tensor from elsewhere."""
-        if self._missing:
-            found = ((self._spans.get(view.untyped_storage().data_ptr()), view) for view in views if view.numel())
-            self.await_spans(_narrow(whole, view) for whole, view in found if whole)
+    def await_view(self, index: int) -> torch.Tensor:
+        if self._missing and self._lacks(span := self.views.span_at(index)):
+            self.await_spans([span])
+        view: torch.Tensor = self.views[index]
+        return view
+
+    def await_regions(self, regions: Iterable[torch.Tensor]) -> None:
+        """Each is a slice of one of the views."""
+        self.await_spans(self.views.span_of(region) for region in regions if region.numel())
 
     def await_frozen(self) -> None:
         self.await_spans(span for span in self._missing if span.file)
@@ -55,22 +56,17 @@ class Loan:
 
 
 class GuardedViews(Sequence[torch.Tensor]):
-    """Hands a view out only once its bytes are there."""
+    """Hands a loan's view out only once its bytes are there. `others` come after the views."""
 
-    def __init__(self, loan: Loan, views: list[torch.Tensor]) -> None:
-        self._loan, self._views = loan, views
+    def __init__(self, loan: Loan, others: Sequence[torch.Tensor] = ()) -> None:
+        self._loan, self._count, self._others = loan, len(loan.views), others
 
     def __len__(self) -> int:
-        return len(self._views)
+        return self._count + len(self._others)
 
     def __getitem__(self, index: Any) -> Any:
-        self._loan.await_views([view := self._views[index]])
-        return view
+        return self._loan.await_view(index) if index < self._count else self._others[index - self._count]
 
     def shape_and_dtype(self, index: int) -> tuple[torch.Size, torch.dtype]:
-        return self._views[index].shape, self._views[index].dtype
-
-
-def _narrow(whole: ByteSpan, view: torch.Tensor) -> ByteSpan:
-    elements = 1 + sum((length - 1) * stride for length, stride in zip(view.shape, view.stride(), strict=True))
-    return ByteSpan(whole.file, whole.offset + int(view.storage_offset()) * view.itemsize, elements * view.itemsize)
+        tensor = self._loan.views[index] if index < self._count else self[index]
+        return tensor.shape, tensor.dtype

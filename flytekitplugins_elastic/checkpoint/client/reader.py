@@ -53,10 +53,8 @@ class Reader:
     ) -> tuple[Any, Filler]:
         values = self._own_values(into) if key.kind == "state" and self._has_values else None
         with self._copying(key, adopts=True) as (loan, copy), torch.no_grad():
-            skeleton, views = loan.read_views()
-            if values:
-                skeleton, views = values.put_into(skeleton, GuardedViews(loan, views)), [*views, *values.tensors]
-            filler = kind(GuardedViews(loan, views), self._is_source, copy)
+            skeleton = values.put_into(loan.views.skeleton, GuardedViews(loan)) if values else loan.views.skeleton
+            filler = kind(GuardedViews(loan, values.tensors if values else ()), self._is_source, copy)
             state = filler.fill(select(skeleton) if select else skeleton, into, (name,))
         if filler.dtensors:
             from .sharded import load_pieces
@@ -71,8 +69,7 @@ class Reader:
     @contextlib.contextmanager
     def pieces(self, rank: int, adopts: bool) -> Iterator[tuple[Any, Loan, Copy]]:
         with self._copying(Key(self._step, "shard", rank), adopts) as (loan, copy):
-            skeleton, views = loan.read_views()
-            yield Builder(views).build(skeleton, ("shard",)), loan, copy
+            yield Builder(loan.views).build(loan.views.skeleton, ("shard",)), loan, copy
 
     @contextlib.contextmanager
     def _copying(self, key: Key, adopts: bool) -> Iterator[tuple[Loan, Copy]]:
@@ -113,10 +110,9 @@ class Reader:
 
     def _values_of(self, rank: int) -> SmallValues:
         with self._borrowed(Key(self._step, "values", rank)) as loan:
-            skeleton, views = loan.read_views()
-            loan.await_views(views)
+            views = [*GuardedViews(loan)]
             copies = {id(view): view.clone() for view in views}  # Tied tensors have one view.
-            return SmallValues(skeleton, [copies[id(view)] for view in views])
+            return SmallValues(loan.views.skeleton, [copies[id(view)] for view in views])
 
     def _copy_of(self, key: Key, name: str) -> Any:
         with self._borrowed(key) as loan:

@@ -119,7 +119,7 @@ class _ShardReader(dcp.StorageReader):
         for rank, items in by_owner.items():
             with self._shards.pieces(rank, adopts=self._fits) as (pieces, loan, copy):
                 for batch in _in_batches((item, _region_of(item, pieces)) for item in items):
-                    loan.await_views(region for _, region in batch)
+                    loan.await_regions(region for _, region in batch)
                     for item, region in batch:
                         target = planner.resolve_tensor(item).detach()
                         copy(target, region)

@@ -11,7 +11,7 @@ import math
 import os
 import struct
 import weakref
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -204,18 +204,36 @@ def read_copy(
     return Builder([copies[entry] for entry in entries]).build(skeleton, (name,))
 
 
-def read_views(fd: int, frozen: FrozenFile | None = None, is_whole: bool = True) -> tuple[Any, list[torch.Tensor]]:
-    """The skeleton and its tensors, which are views of the files, good only while those are held."""
-    skeleton, table, *_ = json.loads(read_header(fd))
-    # Mapping all of a file at once would allocate its holes.
-    memory, entries = (map_file if is_whole else map_lazily)(fd, read_preamble(fd)[0]), _entries_of(table)
-    views = {entry: _view(_given(frozen).memory if entry[3] else memory, entry) for entry in entries}
-    return skeleton, [views[entry] for entry in entries]
+class Views(Sequence[torch.Tensor]):
+    """A part's tensors, as views of its files that are good only while those are held. Each is made when it is used."""
 
+    def __init__(self, fd: int, frozen: FrozenFile | None = None, is_whole: bool = True) -> None:
+        self.skeleton, table, *_ = json.loads(read_header(fd))
+        self.entries, self._frozen = _entries_of(table), frozen
+        # Mapping all of a file at once would allocate its holes.
+        self._memory = (map_file if is_whole else map_lazily)(fd, read_preamble(fd)[0])
+        self._start = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
+        self._made: dict[_Entry, torch.Tensor] = {}
 
-def read_spans(fd: int) -> list[ByteSpan]:
-    """Where each tensor lies."""
-    return [*map(_span_of, _entries_of(json.loads(read_header(fd))[1]))]
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Tied tensors have one view."""
+        if (entry := self.entries[index]) not in self._made:
+            self._made[entry] = _view(_given(self._frozen).memory if entry[3] else self._memory, entry)
+        return self._made[entry]
+
+    def span_at(self, index: int) -> ByteSpan:
+        return _span_of(self.entries[index])
+
+    def span_of(self, region: torch.Tensor) -> ByteSpan:
+        """From the first to the last byte of a slice of one of these."""
+        size = (
+            1 + sum((n - 1) * step for n, step in zip(region.shape, region.stride(), strict=True))
+        ) * region.itemsize
+        offset = self._frozen.offset_of(region) if self._frozen else None
+        return ByteSpan(0, region.data_ptr() - self._start, size) if offset is None else ByteSpan(1, offset, size)
 
 
 def read_outline(fd: int) -> Any:

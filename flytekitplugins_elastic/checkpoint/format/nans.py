@@ -10,7 +10,7 @@ import torch
 from msgspec import Struct
 
 from .builder import tag_of
-from .layout import FrozenFile, read_views
+from .layout import FrozenFile, Views
 from .messages import Kind
 from .nodes import leaves, tensors_in
 
@@ -57,8 +57,8 @@ def scan(fd: int, kind: Kind, frozen: FrozenFile | None = None, known: dict[int,
 
     if kind == "values":  # Rank 0's are in the state.
         return Scan()
-    (skeleton, tensors), found = read_views(fd, frozen), Scan()
-    for path, node in leaves(skeleton, tensors, root="per_rank" if kind == "rank" else kind):
+    tensors, found = Views(fd, frozen), Scan()
+    for path, node in leaves(tensors.skeleton, tensors, root="per_rank" if kind == "rank" else kind):
         if type(node) is float:
             worst = Finiteness(math.isnan(node) + (not math.isfinite(node)))
             is_array = False
