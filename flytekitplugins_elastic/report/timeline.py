@@ -123,17 +123,22 @@ def _discount_steps_done_again(rounds: Sequence[RoundSpan]) -> None:
     for each in reversed(rounds):
         saves = [(event.step, event.time) for event in each.checkpoints if event.step is not None]
         start = each.resumed.step if each.resumed else None
+        if start is None and saves:  # It found no checkpoint, or its events are of the first release.
+            start = saves[0][0] - 1
+        if start is None:
+            continue
+        marks = [(start, each.training), *saves]
+        # Where the steps go down, another run has begun. Those before it are stored, and are not done again.
+        drops = [index for index in range(1, len(marks)) if marks[index][0] < marks[index - 1][0]]
+        if drops:
+            marks = [(0, marks[drops[-1] - 1][1]), *marks[drops[-1] :]]
         if saves and kept_step < saves[-1][0]:
             # Only some saves are recorded, so the time of the last step that counts lies between two of them.
-            marks = [(saves[0][0] - 1 if start is None else start, each.training), *saves]
-            each.kept_until = each.training
+            each.kept_until = marks[0][1]
             for (step, time), (next_step, next_time) in itertools.pairwise(marks):
                 if step <= kept_step < next_step:
                     each.kept_until = time + (next_time - time) * (kept_step - step) / (next_step - step)
-        if start is not None:
-            kept_step = min(kept_step, start)
-        elif saves:  # It found no checkpoint, or its events are of the first release.
-            kept_step = min(kept_step, saves[0][0] - 1)
+        kept_step = start if drops else min(kept_step, start)
 
 
 def duration(seconds: float) -> str:

@@ -139,6 +139,10 @@ def test_goodput_leaves_out_steps_that_were_done_again():
     begin, two = Event("begin", 0, ""), [*round_of(1, 0, 0, 40, False), *round_of(2, 40, 40, 60, True)]
     timeline = Timeline([begin, *two, *round_of(3, 60, 25, 65, True)[:-1]], now=100)
     assert (timeline.goodput, timeline.time_lost) == (65 / 100, 35)
+    # In round 2, a second run begins after step 60. Round 3 goes on from that run's step 25, of 30.
+    runs = [*two[:-1], *round_of(2, 60, 0, 30, False)[1:]]
+    timeline = Timeline([begin, *runs, *round_of(3, 90, 25, 35, True)[:-1]], now=100)
+    assert (timeline.goodput, timeline.time_lost) == (95 / 100, 5)
 
 
 def test_it_stays_readable_with_200_nodes_and_500_restarts(browser, tmp_path):
