@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 from itertools import count
 from typing import Any
 
@@ -10,9 +11,11 @@ import msgspec
 import xxhash
 
 from ..checkpoint.client.session import Session
+from ..checkpoint.server.server import ADDRESS_VARIABLE
 from ..engine.worker.failures import SetupError
 from ..system.log import logger
 from . import ranks
+from .call_site import CallSite
 
 started: list[str] = []
 """The names of this worker's runs so far."""
@@ -32,6 +35,7 @@ class TrainingRun:
                 "This task calls checkpoint.load, so after a restart it may skip some of its runs, and their order "
                 f"would not tell which is which: {_NAME_THEM}."
             )
+        self._site = CallSite() if self._is_numbered and ADDRESS_VARIABLE in os.environ else None
         self.start = xxhash.xxh3_64_intdigest(f"{session.client.round} {self.name}".encode()) >> 1
         """Tells this start of this run from any other."""
         self._prefix = f"{self.name}/" if started else ""
@@ -55,6 +59,12 @@ class TrainingRun:
                 f"{self._kind} of {self._library}. If the task skips or reorders runs, {_NAME_THEM}. If only the class "
                 f"has been renamed, pass name={self.name!r}."
             )
+        # Rank 0's is saved, and another rank may loop over other values.
+        if self._site and not ranks.rank() and (difference := self._site.difference_from(head.get("site", []))):
+            raise SetupError(
+                f"{self.name} was started {difference}, so this is another run, and must not take its state. If the "
+                f"task skips or reorders runs, {_NAME_THEM}. The run that passes name={self.name!r} gets that state."
+            )
         for run, version in head.get("follows", {}).items():
             if self._follows.get(run, version) != version:
                 if not ranks.rank():
@@ -68,7 +78,8 @@ class TrainingRun:
         return any(run and version > versions[self.name] for run, version in versions.items())
 
     def describe(self) -> dict[str, Any]:
-        return {"library": self._library, "kind": self._kind, "follows": self._follows}
+        site = self._site.calls if self._site else []
+        return {"library": self._library, "kind": self._kind, "follows": self._follows, "site": site}
 
     def curves(self, values: dict[str, Any]) -> dict[str, Any]:
         """A later run counts its steps from 0 again, and would draw over the curves of the first."""

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import os
+import signal
 import weakref
 from collections import Counter
 from functools import partial
@@ -11,13 +13,15 @@ import alignment
 import pytest
 import torch
 import trainers
+from flytekit import task
 from servers import wait_for
 from testbed import Job
 
-from flytekitplugins_elastic import Elastic, checkpoint
+from flytekitplugins_elastic import Elastic, checkpoint, resumable
 from flytekitplugins_elastic.checkpoint.client import connection, session
 from flytekitplugins_elastic.engine.worker.failures import SetupError
 from flytekitplugins_elastic.frameworks import lightning_trainer, runs, transformers_trainer
+from flytekitplugins_elastic.frameworks.call_site import CallSite
 from flytekitplugins_elastic.frameworks.options import RunOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -193,6 +197,71 @@ def test_a_run_that_the_first_release_stored_is_the_first_of_several():
     checkpoint.save(checkpoint.load(source=Path(__file__).parents[1] / "data/resumable-lightning"), step=3)
     assert start(program, (1, 1))[1] == [(0, 3), (0, 4), (0, 5), (1, 0)]
     assert start(program) == ([6, 6], [(1, step) for step in range(1, 6)])
+
+
+@task(task_config=Elastic(max_restarts=1, start_method="fork"))
+def train_folds(folder: str, skips: bool) -> list[int]:
+    def strike(step, _):
+        if (fold, step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 1, "0"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    steps = []
+    for fold in range(2):
+        if not (skips and Path(folder, f"fold-{fold}").exists()):
+            steps.append(trainers.with_lightning(resumable, strike, 8, variant="small", max_epochs=fold + 1)["steps"])
+            Path(folder, f"fold-{fold}").touch()
+    return steps
+
+
+def test_an_unnamed_run_does_not_take_the_state_of_one_that_the_program_skips(tmp_path):
+    with pytest.raises(Exception, match="run-1 was started with another value of `fold` in train_folds.*a name"):
+        train_folds(folder=str(tmp_path), skips=True)
+    assert train_folds(folder=str(tmp_path), skips=False) == [2, 4]
+
+
+def test_which_calls_are_of_different_runs():
+    def stages(skips):
+        if not skips:
+            yield CallSite()
+        for _ in range(2):
+            os.getpid()
+        yield CallSite()
+
+    def branches(has_checkpoint):
+        if has_checkpoint:
+            yield CallSite()
+        else:
+            yield CallSite()
+        os.getpid()
+
+    def returns_early(has_checkpoint):
+        def train():
+            if has_checkpoint:
+                return CallSite()
+            return CallSite()
+
+        yield train()
+
+    def sweep(skips):
+        for _, (settings, _model) in enumerate([({"lr": 0.1}, object()), ({"lr": 0.2}, object())][skips:]):
+            yield settings and CallSite()
+
+    def difference(program, *starts):
+        first, second = map(next, map(program, starts))
+        return second.difference_from(json.loads(json.dumps(first.calls)))
+
+    assert "not from line" in difference(stages, False, True) and "not from line" in difference(stages, True, False)
+    assert "`settings` in sweep" in difference(sweep, False, True)
+    assert [difference(program, True, True) for program in (stages, sweep)] == [None, None]
+    assert [difference(program, False, True) for program in (branches, returns_early)] == [None, None]
+
+
+def test_reading_a_loops_variables_keeps_no_model_alive():
+    for _ in range(1):
+        is_alive = weakref.ref(model := torch.nn.Linear(1, 1))
+        CallSite()
+        del model
+        assert not is_alive()
 
 
 @pytest.mark.long
