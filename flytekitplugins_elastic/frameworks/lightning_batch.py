@@ -21,6 +21,7 @@ from .global_batch import MicroBatch, SharePosition, cannot_hold
 from .lightning_strategy import data_parallel_size
 from .patches import Method, Proxy, wrap, wrapped
 from .position import Position, Saved
+from .repeats import uncounted
 from .share import Share
 
 
@@ -94,16 +95,12 @@ class HeldBatch:
         results.batch, results.batch_size = micro_batch.batch, None  # `self.log` weighs its means by this batch.
         if micro_batch.weight:
             return closure()
-        with wrapped(self._trainer.lightning_module, "log", _log_without_weight):
+        of_callbacks = [each for callback in self._trainer.callbacks for each in vars(callback).values()]
+        with uncounted(lambda: (self._trainer.lightning_module, *of_callbacks, *results.values())):
             return closure()
 
     def _backward(self, backward: Method, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return backward(loss if self._weight is None else loss * self._weight, *args, **kwargs)
-
-
-def _log_without_weight(log: Method, *args: Any, **options: Any) -> None:
-    """It cannot be left out, since with `sync_dist` it is a collective."""
-    log(*args, **options | {"batch_size": 0})
 
 
 def _tensors_in(batch: Any) -> list[tuple[int, int]]:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import nn
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
+
+from ..system.log import logger
+from .repeats import COUNTS
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "enable_graph", "add_dataloader_idx", "metric_attribute")
-_COUNTS = ("_update_count", "_num_vals_seen")
+_MERGES: dict[Any, Callable[[Any, Any], Any]] = {
+    dim_zero_sum: torch.add,
+    dim_zero_max: torch.maximum,
+    dim_zero_min: torch.minimum,
+}
 
 
 class EpochSums:
@@ -86,7 +95,7 @@ def _options_of(meta: Any) -> dict[str, Any]:
 def torchmetrics_states(trainer: Any) -> dict[str, dict[str, Any]]:
     """A `state_dict` has none of them, unless the program asks for that, and then only rank 0's."""
     return {
-        name: {key: vars(metric)[key] for key in (*metric._defaults, *_COUNTS) if key in vars(metric)}
+        name: {key: vars(metric)[key] for key in (*metric._defaults, *COUNTS) if key in vars(metric)}
         for name, metric in torchmetrics_in(trainer)
         if metric.update_called
     }
@@ -98,6 +107,27 @@ def restore_torchmetrics(trainer: Any, saved: dict[str, dict[str, Any]]) -> None
             tensors = [each.to(metric.device) if torch.is_tensor(each) else each for each in _as_list(value)]
             setattr(metric, key, tensors if isinstance(value, list) else tensors[0])
             metric._computed = None
+
+
+def merge_torchmetrics(trainer: Any, saved: list[dict[str, dict[str, Any]]]) -> None:
+    """At another world size, the saved ranks' states are dealt to the present ones, whose `compute` adds them up."""
+    merged = {}
+    for name, metric in torchmetrics_in(trainer):
+        merges = {
+            key: _join if isinstance(default, list) else _MERGES.get(metric._reductions[key])
+            for key, default in metric._defaults.items()
+        }
+        states = [each[name] for each in saved if name in each]
+        if states and None in merges.values():
+            if trainer.is_global_zero:
+                logger.warning("the metric %s starts again, since the states of its ranks cannot be added up", name)
+        elif own := states[trainer.global_rank :: trainer.world_size]:
+            merged[name] = {key: reduce(merges.get(key) or max, (each[key] for each in own)) for key in own[0]}
+    restore_torchmetrics(trainer, merged)
+
+
+def _join(first: Any, second: Any) -> list[Any]:
+    return [*_as_list(first), *_as_list(second)]
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -285,7 +285,8 @@ class _Run:
                 trainer.strategy.model.require_forward_param_sync = False
         else:
             shared_generators.restore(own["generators"])
-            self._sums.restore_evenly(saver.own_of_every_rank())
+            self._sums.restore_evenly(saved := saver.own_of_every_rank())
+            lightning_metrics.merge_torchmetrics(trainer, [each.get("torchmetrics", {}) for each in saved])
         self._until_restored.close()
 
     def _restore_gradients(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
 from typing import TypeVar
 
@@ -38,6 +38,11 @@ class Share:
     def passes(self, batches: int) -> int:
         """How many forward passes every rank makes in a step of so many batches."""
         return math.ceil(batches * self.full / self.ranks)
+
+    def busy_ranks(self, first: int, batches: int) -> list[int]:
+        """Those whose first pass of a step has a weight. All later passes have one."""
+        shares = (replace(self, rank=rank) for rank in range(self.ranks))
+        return [each.rank for each in shares if each.taken(first + batches) - each.taken(first) == self.passes(batches)]
 
     def step(self, first: int, batches: int) -> list[list[int | None]]:
         """For each batch of a step, the numbers of the micro-batches that this rank trains in its place.

@@ -6,22 +6,26 @@ import contextlib
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import chain, cycle, islice
 from typing import Any
 
 import accelerate.accelerator
+import accelerate.utils
 import torch
 
 from ..progress import heartbeat
 from . import global_batch, prepared_loaders, ranks
 from .global_batch import MicroBatch, SharePosition, cannot_hold
-from .patches import Method, Proxy, class_names, replaced, wrapped
+from .patches import Method, Proxy, class_names, wrapped
 from .position import Position
+from .rank_count import RankCount, callers, refuse_a_kept_number
+from .repeats import uncounted
 from .share import Share
 
 
 def share_of(trainer: Any) -> Share:
-    if hasattr(trainer.args, "steps_per_generation"):
+    if hasattr(trainer, "_buffered_inputs") or class_names(trainer) & {"AsyncGRPOTrainer", "AsyncDistillationTrainer"}:
         cannot_hold(f"{type(trainer).__name__}, which plans its generations by the number of ranks")
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     if (trainer.get_tp_size() or 1) > 1 or (parallelism and parallelism.non_data_parallel_size > 1):
@@ -85,18 +89,49 @@ def _with_processes(shard: Any, count: int) -> Any:
     return shard
 
 
+class Passes:
+    """Weighs the loss of each `training_step`. At the full size, only its checks have an effect."""
+
+    def __init__(self, trainer: Any, full: int, stack: contextlib.ExitStack) -> None:
+        self.weight, self._has_weighed = 1.0, False
+        for loss in (trainer.training_step, trainer.compute_loss, trainer.compute_loss_func):
+            refuse_a_kept_number(loss)
+        self._count = RankCount(trainer.accelerator, full, stack)
+        stack.enter_context(wrapped(trainer, "training_step", self._make))
+        stack.enter_context(wrapped(trainer.accelerator, "backward", self._backward))
+
+    def _make(self, training_step: Method, *args: Any, **options: Any) -> Any:
+        with self._count.showing(True):
+            loss = training_step(*args, **options)
+        if not self._has_weighed:
+            cannot_hold("a training_step that does not call self.accelerator.backward")
+        return self._weighed(loss)
+
+    def _backward(self, backward: Method, loss: torch.Tensor, **options: Any) -> None:
+        self._has_weighed = True
+        with self._count.showing(False):  # The gradients are reduced among the ranks that are there.
+            backward(self._weighed(loss), **options)
+
+    def _weighed(self, loss: Any) -> Any:
+        return loss if self.weight == 1 else loss * self.weight
+
+
 class SharedSteps:
     """A Trainer's steps on fewer ranks than the job may have. `trained` counts the epoch's batches so far."""
 
-    def __init__(self, trainer: Any, share: Share, stack: contextlib.ExitStack, trained: Callable[[], int]) -> None:
-        self._trainer, self._share, self._trained = trainer, share, trained
+    def __init__(
+        self, trainer: Any, share: Share, passes: Passes, stack: contextlib.ExitStack, trained: Callable[[], int]
+    ) -> None:
+        self._trainer, self._share, self._passes, self._trained = trainer, share, passes, trained
         self._planned: deque[list[tuple[MicroBatch, Any]]] = deque()
         """For each batch of this step, its passes, each with the Trainer's `num_items_in_batch`."""
+        self._busy_ranks: list[int] | None = None
+        """Those that have a weight in the next pass, if it is the first of its step."""
         self._dispatcher: _Dispatcher | None = None
         stack.enter_context(wrapped(trainer, "get_batch_samples", self._load_a_step))
         stack.enter_context(wrapped(trainer, "training_step", self._train_a_batch))
         stack.enter_context(
-            wrapped(trainer, "get_total_train_batch_size", lambda size, args: global_batch.full_size(size(args)))
+            wrapped(trainer, "get_total_train_batch_size", lambda size, args: size(Proxy(args, world_size=share.full)))
         )
 
     def follow(self, loader: Any, ahead: int) -> tuple[Position, Any]:
@@ -117,7 +152,7 @@ class SharedSteps:
             iterator, count = self._dispatcher.take(iterator, first, count)
         if not count:
             return get_batch_samples(iterator, 0, device)
-        step = share.step(first, count)
+        step, self._busy_ranks = share.step(first, count), share.busy_ranks(first, count)
         numbers = [number for batch in step for number in batch if number is not None]
         own, items = get_batch_samples(iterator, len(numbers), device)
         items_of = dict.fromkeys(numbers, items)
@@ -158,23 +193,27 @@ class SharedSteps:
         return total + self._make_a_pass(training_step, model, *last)
 
     def _make_a_pass(self, training_step: Method, model: Any, micro_batch: MicroBatch, items: Any) -> Any:
-        """Some losses are multiplied by the number of ranks and others are not, so all are shown the full number."""
-        trainer, accelerator, full, is_weighted = self._trainer, self._trainer.accelerator, self._share.full, False
+        trainer, ranks = self._trainer, self._share.ranks
+        self._passes.weight, busy, self._busy_ranks = micro_batch.weight, self._busy_ranks, None
+        with contextlib.ExitStack() as stack:
+            if busy and len(busy) < ranks:
+                stack.enter_context(wrapped(trainer.accelerator, "gather", partial(_gather_from, busy, ranks)))
+            if not micro_batch.weight:
+                stack.enter_context(uncounted(vars(trainer).values))
+            return training_step(model, micro_batch.batch, items)
 
-        def backward(loss: torch.Tensor, **options: Any) -> None:
-            nonlocal is_weighted
-            is_weighted = True
-            accelerator.backward(loss * micro_batch.weight, **options)
 
-        shown = {
-            "accelerator": Proxy(accelerator, num_processes=full, backward=backward),
-            "args": Proxy(trainer.args, world_size=full),
-        }
-        with replaced(trainer, **shown):
-            loss = training_step(model, micro_batch.batch, items)
-        if not is_weighted:
-            cannot_hold("a training_step that does not call self.accelerator.backward")
-        return loss * micro_batch.weight
+def _gather_from(busy: list[int], ranks: int, gather: Method, tensor: Any) -> Any:
+    """For `gather_for_metrics` and TRL's metrics. A program may look for its own rank's rows in a plain `gather`."""
+
+    def leave_out_the_others(rows: torch.Tensor) -> torch.Tensor:
+        of_rank = rows.tensor_split(ranks)
+        return torch.cat([of_rank[rank] for rank in busy])
+
+    module, function = next(callers())
+    is_for_metrics = function == "gather_for_metrics" or module.startswith("trl.trainer.")
+    gathered = gather(tensor)
+    return accelerate.utils.recursively_apply(leave_out_the_others, gathered) if is_for_metrics else gathered
 
 
 class _Dispatcher:

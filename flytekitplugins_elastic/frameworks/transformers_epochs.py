@@ -32,8 +32,11 @@ class TrainingEpochs:
         holds = saver.options.hold_batch and global_batch.may_change_size()
         self._share = share = transformers_batch.share_of(trainer) if holds else None
         self._follow = follow
-        if share and share.ranks < share.full:
-            self._follow = transformers_batch.SharedSteps(trainer, share, stack, lambda: self.batches).follow
+        if share:
+            passes = transformers_batch.Passes(trainer, share.full, stack)
+            if share.ranks < share.full:
+                steps = transformers_batch.SharedSteps(trainer, share, passes, stack, lambda: self.batches)
+                self._follow = steps.follow
         self.position: Position
         self.epoch = self.batches = 0
         """The epoch that is being trained, and how many of its batches have been."""

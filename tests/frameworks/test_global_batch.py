@@ -17,8 +17,9 @@ from flytekitplugins_elastic.report import reporter
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 CASES = {
-    "transformers": ("transformers", {}),
+    "transformers, a loss that asks for the world size": ("transformers", {"variant": "own loss"}),
     "lightning": ("lightning", {}),
+    "transformers": ("transformers", {}),
     "own loop": ("own", {}),
     "transformers, FSDP2": ("transformers", {"variant": "FSDP2"}),
     "transformers, SFT": ("transformers", {"variant": "SFT"}),
@@ -87,6 +88,25 @@ def test_the_number_of_nodes_changes_only_rounding(name, run, capfd):
     assert "the global batch has changed" not in output
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("lightning", {}),
+        # In an epoch's short last batch, TRL counts the tokens of only some ranks.
+        ("transformers", {"variant": "SFT", "dataloader_drop_last": True, "gradient_accumulation_steps": 1}),
+    ],
+    ids=["lightning", "transformers"],
+)
+def test_nodes_that_have_several_workers(case, run):
+    """In a step of one batch, two of the four ranks repeat a micro-batch."""
+    expected = run(*case, 3, nodes=3, nproc_per_node=2)
+    run(*case, "1:3", nodes=1, stop_at=1, nproc_per_node=2)
+    actual = run(*case, "1:3", nodes=2, nproc_per_node=2)
+    for key in expected:
+        assert actual[key] == pytest.approx(expected[key], abs=1e-5), key
+
+
 @pytest.mark.parametrize("library", some(["lightning", "transformers"], 1))
 def test_a_run_that_an_older_release_stored_goes_on_with_the_held_batch(library, base, tmp_path, capfd):
     """It had one rank, and had trained 4 of the 8 samples of its second epoch in its third step."""
@@ -115,6 +135,7 @@ def test_kills_change_nothing_while_the_batch_is_held(library, base, tmp_path, c
 
 REFUSED = [
     ("lightning", {"variant": "stream"}, "a stream under Lightning"),
+    ("transformers", {"variant": "exchanges"}, "a loss that both reads the number of ranks and exchanges values"),
     ("lightning", {"variant": "two"}, "several training loaders"),
     ("lightning", {"variant": "manual"}, "manual optimization"),
     ("lightning", {"variant": "mixes"}, "an on_train_batch_start that changes the batch"),
@@ -128,7 +149,7 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize(("library", "options", "what"), some(REFUSED, 1))
+@pytest.mark.parametrize(("library", "options", "what"), some(REFUSED, 2))
 def test_what_cannot_be_held_is_refused_while_all_nodes_are_there(library, options, what, run):
     with pytest.raises(Exception, match=f"cannot hold the global batch with {what}.*hold_batch=False"):
         run(library, options, "1:2", nodes=2)

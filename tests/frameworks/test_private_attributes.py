@@ -1,15 +1,17 @@
 """Fails when a private name changes that `resumable` would otherwise pass over in silence. The rest raise."""
 
 import inspect
+from pathlib import Path
 
 import datasets
 import torchmetrics
 import transformers
+import trl
 from lightning.pytorch import callbacks
 from matrix.transformers_cases import Tokenizer
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from flytekitplugins_elastic.frameworks import generators, lightning_checkpoint, lightning_metrics, transformers_trainer
+from flytekitplugins_elastic.frameworks import generators, lightning_checkpoint, repeats, transformers_trainer
 
 
 def test_what_lightnings_callbacks_leave_out_of_their_state():
@@ -19,7 +21,13 @@ def test_what_lightnings_callbacks_leave_out_of_their_state():
 
 
 def test_the_counts_of_torchmetrics():
-    assert set(lightning_metrics._COUNTS) <= vars(torchmetrics.RunningMean()).keys()
+    assert set(repeats.COUNTS) <= vars(torchmetrics.RunningMean()).keys()
+
+
+def test_the_buffer_by_which_trls_trainers_that_generate_are_known():
+    for name in ("grpo", "rloo", "distillation"):
+        source = (Path(trl.__file__).parent / "trainer" / f"{name}_trainer.py").read_text()
+        assert "self._buffered_inputs = None" in source
 
 
 def test_the_counters_of_transformers():

@@ -1,5 +1,7 @@
 """Dealing a step's micro-batches, and that they are those which the libraries would give to the full job."""
 
+import os
+from functools import partial
 from itertools import chain, product
 
 import pytest
@@ -22,8 +24,29 @@ def test_a_step_has_each_micro_batch_once_and_the_fewest_passes_that_all_ranks_c
             assert len({tuple(map(len, step)) for step in steps}) == 1
             assert len([*chain(*steps[0])]) == max(map(len, taken))
             assert all(len(step) == batches and None not in (batch[-1] for batch in step) for step in steps)
+            assert shares[0].busy_ranks(first, batches) == [r for r in range(ranks) if steps[r][0][0] is not None]
             epoch = [range(index * full, (index + 1) * full) for index in range(first + batches)]
             assert taken == [[*share.deal(epoch)][share.taken(first) :] for share in shares]
+
+
+def test_a_loss_that_has_kept_the_number_of_ranks_is_refused():
+    from flytekitplugins_elastic.frameworks.rank_count import refuse_a_kept_number
+
+    class Loss(torch.nn.Module):
+        def forward(self, loss):
+            return loss * self.world_size
+
+        def asks(self, loss):
+            return loss * self.args.num_processes * torch.distributed.get_world_size()
+
+    module = Loss()
+    module.world_size = num_ranks = 2
+    kept = [module, module.forward, lambda loss: loss * num_ranks, lambda loss: loss * int(os.environ["WORLD_SIZE"])]
+    for loss in [*kept, partial(lambda loss, world_size: loss * world_size, world_size=2)]:
+        with pytest.raises(SetupError, match="a loss that takes the number of ranks from"):
+            refuse_a_kept_number(loss)
+    for loss in (None, module.asks, torch.nn.CrossEntropyLoss(), torch.sum, lambda loss: loss * 2):
+        refuse_a_kept_number(loss)
 
 
 class Uneven:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from flytekit import task
 from torch import nn
+from torch.distributed import get_world_size
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
 
 from flytekitplugins_elastic import Elastic, ElasticSampler, checkpoint, resumable
@@ -53,6 +54,7 @@ def weights_of(model):
 
 def with_transformers(prepare, at_step, variant="", **arguments):
     import transformers
+    from accelerate import PartialState
 
     class Watch(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, **_):
@@ -61,6 +63,16 @@ def with_transformers(prepare, at_step, variant="", **arguments):
     class MeanLoss(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):
             return model(**inputs).loss
+
+    class OwnLoss(transformers.Trainer):
+        """It scales as the Trainer does, and asks for the number of ranks in a different way in each step."""
+
+        def compute_loss(self, model, inputs, num_items_in_batch):
+            ways = get_world_size, lambda: PartialState().num_processes, lambda: training_arguments.world_size
+            ranks = ways[self.state.global_step % 3]()
+            if variant == "exchanges":
+                dist.all_reduce(num_items_in_batch := inputs["labels"].ne(-100).sum())
+            return model(**inputs, num_items_in_batch=num_items_in_batch).loss * ranks
 
     transformers.set_seed(0)
     # Two ranks and three divide these. With uneven shards, plain FSDP2 here gives other gradients than DDP does.
@@ -89,13 +101,16 @@ def with_transformers(prepare, at_step, variant="", **arguments):
     if variant == "SFT":
         trainer = fine_tuner(model, folder, defaults | arguments)
     else:
-        kind, args = MeanLoss if variant == "mean" else transformers.Trainer, defaults | arguments
-        dataset = Stream() if variant == "stream" else Tokens()
-        trainer = kind(model, transformers.TrainingArguments(folder, **args), train_dataset=dataset)
+        kind = {"mean": MeanLoss, "own loss": OwnLoss, "exchanges": OwnLoss}.get(variant, transformers.Trainer)
+        training_arguments = transformers.TrainingArguments(folder, **defaults | arguments)
+        trainer = kind(model, training_arguments, train_dataset=Stream() if variant == "stream" else Tokens())
+        if kind is OwnLoss and not dist.is_initialized():  # On a single CPU, Accelerate makes no group.
+            dist.init_process_group("gloo")
     trainer.add_callback(Watch)
     prepare(trainer).train()
     keys = "step", "epoch", "loss", "learning_rate", "num_input_tokens_seen"
     logs = [entry[key] for entry in trainer.state.log_history if "loss" in entry for key in keys]
+    logs += [entry["num_tokens"] for entry in trainer.state.log_history if "num_tokens" in entry]
     return {"weights": weights_of(model), "steps": trainer.state.global_step, "logs": logs}
 
 
@@ -114,12 +129,15 @@ def fine_tuner(model, folder, arguments):
 
 
 def with_lightning(prepare, at_step, variant="", loader=None, **arguments):
+    import torchmetrics
+
     lightning = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pytorch"))
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.network, self.automatic_optimization = network(), variant != "manual"
+            self.sum, self.all = torchmetrics.SumMetric(), torchmetrics.CatMetric()
 
         def configure_model(self):
             if variant == "FSDP2":
@@ -132,6 +150,10 @@ def with_lightning(prepare, at_step, variant="", loader=None, **arguments):
         def training_step(self, batch, batch_idx):
             loss = loss_of(self.network, batch) * (1 + batch_idx // self.trainer.accumulate_grad_batches)
             self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=batch["labels"].numel())
+            tokens = batch["labels"].ne(-100).sum().float()
+            self.log("tokens", tokens, on_step=False, on_epoch=True, sync_dist=True, reduce_fx="sum")
+            self.sum(tokens)
+            self.all.update(tokens)
             return loss
 
         def on_before_optimizer_step(self, optimizer):
@@ -161,7 +183,8 @@ def with_lightning(prepare, at_step, variant="", loader=None, **arguments):
     data = DataLoader(Stream(), 2) if variant == "stream" else DataLoader(Tokens(), 2, **order | (loader or {}))
     trainer, module = lightning.Trainer(**defaults | arguments), Module()
     prepare(trainer).fit(module, [data, data] if variant == "two" else data)
-    logs = [trainer.callback_metrics["loss"].item()]
+    logs = [trainer.callback_metrics[name].item() for name in ("loss", "tokens")]
+    logs += [module.sum.compute().item(), module.all.compute().sum().item()]
     return {"weights": weights_of(module), "steps": trainer.global_step, "logs": logs}
 
 
