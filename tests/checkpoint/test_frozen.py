@@ -1,6 +1,7 @@
 """Tensors that do not change are copied, sent and uploaded once, and one that does change is never stale."""
 
 import ctypes
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -311,6 +312,27 @@ def test_a_frozen_part_that_was_loaded_from_the_store_is_stored_as_it_was(tmp_pa
         train(session, model, [2])
         (piece,) = Path(session.persist()).glob("frozen-*")
         assert piece.name.startswith(f"frozen-{xxhash.xxh3_128_hexdigest(piece.read_bytes())}.")
+
+
+def test_a_frozen_file_that_was_uploaded_goes_without_the_garbage_collector(tmp_path, request):
+    """An agent makes few objects, so it seldom collects the old ones."""
+
+    def mapped_files():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line.split()[4] for line in lines if "memfd:flyte-elastic-frozen" in line}
+
+    before = mapped_files()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with Cluster(in_folder(tmp_path)) as cluster:
+        (session,) = cluster.start_round(cluster.new_node())
+        session.save(Tuned(), 0)
+        first = mapped_files() - before
+        session.persist()
+        for step in range(1, 4):
+            session.save({}, step)
+        assert first
+        wait_for(lambda: not first & mapped_files(), "the end of the frozen file")
 
 
 def test_the_stored_sample_of_format_3_opens(standalone):

@@ -75,7 +75,8 @@ class ChangeDetector(Generic[K]):
     def _take_turns(self, tensors: Mapping[K, torch.Tensor]) -> dict[K, set[int]]:
         last, self._checked_at = self._checked_at, time.monotonic()
         self._credit = min(self._credit, 0) + BYTES_PER_CHECK + BYTES_PER_SECOND * (self._checked_at - last)
-        due, may_start_over = defaultdict(set), True
+        due: dict[K, set[int]] = defaultdict(set)
+        may_start_over = True
         while self._credit > 0 and (self._turns or may_start_over):
             if not self._turns:
                 self._turns.extend((key, row) for key, tensor in tensors.items() for row in block_rows(tensor))

@@ -55,21 +55,19 @@ def leaves(
     root: str = "state",
 ) -> Iterator[tuple[str, Any]]:
     """Each node that holds no others, with its path. Below the top, `is_leaf` may keep a container whole."""
-
-    def visit(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-        tag, children = tag_of(node), []
-        if tag in MAPPINGS:
-            children = [(f"[{key_text(key, tensors)}]", item) for key, item in zip(node[1], node[2], strict=True)]
-        elif tag in SEQUENCES:
-            children = [(f"[{index}]", item) for index, item in enumerate(node[1])]
-        elif tag == "instance":
-            children = [("", node[2]), *((f".{name}", item) for name, item in zip(node[3], node[4], strict=True))]
-        if not children:
-            yield path, node
-        for label, child in children:
-            yield from [(path + label, child)] if is_leaf(child) else visit(child, path + label)
-
-    return visit(skeleton, root)
+    # No inner function calls itself here: that cycle would keep the tensors, and the files that they are views of.
+    tag, children = tag_of(skeleton), []
+    if tag in MAPPINGS:
+        children = [(f"[{key_text(key, tensors)}]", item) for key, item in zip(skeleton[1], skeleton[2], strict=True)]
+    elif tag in SEQUENCES:
+        children = [(f"[{index}]", item) for index, item in enumerate(skeleton[1])]
+    elif tag == "instance":
+        attributes = zip(skeleton[3], skeleton[4], strict=True)
+        children = [("", skeleton[2]), *((f".{name}", item) for name, item in attributes)]
+    if not children:
+        yield root, skeleton
+    for label, child in children:
+        yield from [(root + label, child)] if is_leaf(child) else leaves(child, tensors, is_leaf, root + label)
 
 
 def key_text(key: Any, tensors: Sequence[torch.Tensor]) -> str:
