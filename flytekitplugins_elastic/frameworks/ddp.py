@@ -70,8 +70,10 @@ def _settle_buckets(ddp: Any) -> None:
 
 
 def _wrapper_of(model: nn.Module) -> Any:
-    """Accelerate keeps only the module inside, so all objects are searched."""
-    layers = {*model.modules()}
+    """Accelerate keeps only the module inside. A search of all objects may also find an earlier run's wrapper."""
+    layers = dict.fromkeys(model.modules())
+    if own := next((each for each in layers if isinstance(each, nn.parallel.DistributedDataParallel)), None):
+        return own
     wrappers = (each for each in gc.get_objects() if nn.parallel.DistributedDataParallel in type(each).__mro__)
     return next((wrapper for wrapper in wrappers if getattr(wrapper, "module", None) in layers), None)
 

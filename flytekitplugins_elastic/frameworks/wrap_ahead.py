@@ -6,7 +6,9 @@ DDP connects the ranks and sends each of them every weight, which takes longer t
 from __future__ import annotations
 
 import contextlib
+import copy
 import gc
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -16,18 +18,23 @@ from .patches import Method, replaced, wrapped
 
 
 class EarlyWrapper:
-    def __init__(self, ddp: nn.parallel.DistributedDataParallel) -> None:
+    def __init__(self, ddp: nn.parallel.DistributedDataParallel, options: Callable[[], object]) -> None:
+        """`options` gives a copy of those that the Trainer would pass to DDP now."""
         self._ddp: Any = ddp
-        self._tensors = _tensors_of(ddp.module)
+        self._options, self._made_from = options, (_tensors_of(ddp.module), options())
 
     def take(self, model: nn.Module) -> Any:
-        """Once, and only if the model is as it was wrapped. A hook may have pruned, frozen or added to it since."""
+        """Once, and only if it is what the Trainer would make now.
+
+        A hook may have pruned, frozen or added to the model since. Transformers 4 turns gradient checkpointing on only
+        in `train`, and then gives DDP other options.
+        """
         ddp, self._ddp = self._ddp, None
-        if ddp is None or (ddp.module is model and _tensors_of(model) == self._tensors):
+        if ddp is None or (ddp.module is model and (_tensors_of(model), self._options()) == self._made_from):
             return ddp
         ddp._remove_autograd_hooks()
         del ddp
-        gc.collect()  # `ddp.prepare` searches all objects for the model's wrapper.
+        gc.collect()  # Its buckets are as large as the gradients.
         return None
 
 
@@ -39,13 +46,14 @@ def for_transformers(trainer: Any, stack: contextlib.ExitStack) -> None:
         ddp = accelerator.prepare_model(model)
     if not isinstance(ddp, nn.parallel.DistributedDataParallel):
         return
-    early = EarlyWrapper(ddp)
+    early = EarlyWrapper(ddp, lambda: copy.copy(accelerator.ddp_handler))
 
     def prepare(prepare_model: Method, given: nn.Module, *args: Any, **options: Any) -> Any:
         is_for_training = given is model and not args and not options.get("evaluation_mode")
         if not is_for_training or (wrapper := early.take(given)) is None:
             return prepare_model(given, *args, **options)
         prepare_model(given, device_placement=False, evaluation_mode=True)
+        vars(given).pop("_is_accelerate_prepared", None)  # Or a later Trainer would train this model without DDP.
         return wrapper
 
     stack.enter_context(wrapped(accelerator, "prepare_model", prepare))
@@ -57,7 +65,7 @@ def for_lightning(trainer: Any, stack: contextlib.ExitStack) -> None:
         return
     trainer.precision_plugin.convert_module(strategy.model)
     strategy.model_to_device()
-    early = EarlyWrapper(strategy._setup_model(strategy.model))
+    early = EarlyWrapper(strategy._setup_model(strategy.model), lambda: dict(strategy._ddp_kwargs))
     stack.enter_context(wrapped(strategy, "_setup_model", lambda set_up, model: early.take(model) or set_up(model)))
 
 

@@ -1,9 +1,11 @@
-"""What a resume leaves out of DDP's set-up."""
+"""Where a resume or a standby departs from DDP's usual set-up."""
 
+import inspect
 from unittest import mock
 
 import pytest
 import torch
+from accelerate import Accelerator
 from torch.nn.parallel import DistributedDataParallel, distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -31,3 +33,15 @@ def test_weights_are_sent_only_if_the_resume_will_not_restore_them(broadcast, ki
         DistributedDataParallel(torch.nn.Linear(2, 2))
     DistributedDataParallel(model)
     assert broadcast.call_count == is_sent + 2
+
+
+@pytest.mark.usefixtures("broadcast")
+def test_a_later_run_is_prepared_with_its_own_wrapper():
+    model = torch.nn.Linear(2, 2)
+    wrappers = [DistributedDataParallel(model) for _ in range(2)]
+    assert [*map(ddp._wrapper_of, wrappers)] == wrappers
+
+
+def test_the_mark_that_keeps_accelerate_from_wrapping_a_model():
+    """`wrap_ahead` takes it off, and would not notice another name."""
+    assert "model._is_accelerate_prepared = True" in inspect.getsource(Accelerator.prepare_model)

@@ -38,9 +38,12 @@ def long(*values):
         long("lightning", "logs", 1, ["after"]),
         long("lightning", "counts steps", 1, ["after"]),
         long("lightning", "setup", 1, ["after"]),
+        long("lightning", "first run", 1, ["ahead", "after"]),
         long("transformers", "", 1, ["ahead"]),
         long("transformers", "bf16", 3, ["ahead"]),
         long("transformers", "freezes", 1, ["ahead", "after"]),
+        long("transformers", "DDP's options", 1, ["ahead", "after"]),
+        long("transformers", "second run", 3, ["ahead", "after"]),
     ],
 )
 def test_a_fault_changes_no_bit(tmp_path, library, variant, nodes, wrappers):

@@ -1,5 +1,6 @@
 """Trainers with their default loggers and checkpoints, which say how far their set-up came before a pause."""
 
+import dataclasses
 import json
 import os
 import time
@@ -45,6 +46,8 @@ def with_transformers(folder, variant):
         def create_optimizer(self, *args):
             if variant == "freezes":
                 self.model.transformer.h[0].requires_grad_(False)
+            if variant == "DDP's options":  # As `gradient_checkpointing` does in Transformers 4.
+                self.accelerator.ddp_handler.find_unused_parameters = False
             return super().create_optimizer(*args)
 
         def training_step(self, *args):
@@ -53,12 +56,16 @@ def with_transformers(folder, variant):
 
     settings = {"max_steps": STEPS, "per_device_train_batch_size": BATCH, "learning_rate": 0.01, "save_steps": 2}
     settings["report_to"] = "none"  # Older releases use every tracker that is installed.
+    settings["ddp_find_unused_parameters"] = False if variant == "second run" else None
     args = transformers.TrainingArguments(folder / "out", use_cpu=True, bf16=variant == "bf16", **settings)
     transformers.set_seed(0)
     texts = datasets.load_dataset("text", data_files=f"{folder}/../texts.txt", cache_dir=f"{folder}/cache")["train"]
     model = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/../base")
     with args.main_process_first(local=False):
         rows = texts.map(lambda row: {key: [*map(int, row["text"].split())] for key in ("input_ids", "labels")})
+    if variant == "second run":  # The first Trainer lives on, with its wrapper around the same model.
+        first = transformers.Trainer(model, dataclasses.replace(args, max_steps=2), train_dataset=rows)
+        resumable(first).train()
     resumable(Trainer(model, args, train_dataset=rows), every=2).train()
     return model
 
@@ -102,6 +109,9 @@ def with_lightning(folder, variant):
     trainer = lightning.Trainer(accelerator="cpu", strategy=strategy, default_root_dir=folder / "out", **settings)
     module = ModuleWithSetup() if variant == "setup" else Module()
     resumable(trainer, every=2).fit(module, Data())
+    if variant == "first run":
+        trainer = lightning.Trainer(accelerator="cpu", default_root_dir=folder / "out", **settings)
+        resumable(trainer).fit(module, Data())
     return module
 
 
