@@ -1,8 +1,12 @@
 """The leader's and the nodes' rules under thousands of schedules of faults. `make chaos` runs 100,000."""
 
 import inspect
+import os
+import subprocess
+import sys
 import types
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from simulator import simulate
@@ -33,6 +37,16 @@ def test_a_seed_replays_its_schedule(capsys):
     stories = [(simulate(278, verbose=True), capsys.readouterr().out)[1] for _ in range(2)]
     assert stories[0] == stories[1]
     assert "meets the fault" in stories[0]
+
+
+@pytest.mark.long
+def test_a_schedule_depends_on_neither_the_hash_seed_nor_those_before_it():
+    def ends(hash_seed, seeds):
+        code = f"import simulator; print(sorted((n, simulator.simulate(n).clock.now) for n in {seeds}))"
+        env = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return subprocess.check_output([sys.executable, "-c", code], env=env, cwd=Path(__file__).parents[1] / "support")
+
+    assert ends("1", range(200)) == ends("2", range(200)[::-1])
 
 
 def with_bug(module, right, wrong):
@@ -112,7 +126,12 @@ def test_a_planted_bug_is_caught(module, right, wrong, complaint):
             "if False:\n            return Standby",
             "other members",
         ),
-        rare(standby_leader, "if self.standby.promoted else []", "if False else []", "spent on no failure|without end"),
+        rare(
+            standby_leader,
+            "if self.standby.promoted else []",
+            "if False else []",
+            "spent on no failure|without end|with restarts left",
+        ),
     ],
     ids=["GPU error", "no bound", "early join", "early eviction", "other members", "failed promotion"],
 )
