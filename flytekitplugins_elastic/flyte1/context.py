@@ -156,7 +156,9 @@ class _DownloadOnce:
 
     def __call__(self) -> None:
         sandbox = FlyteContextManager.current_context().file_access.local_sandbox_dir
-        with open(os.path.join(sandbox, self._marker), "a") as marker:
+        if (path := Path(sandbox, self._marker)).exists() and path.stat().st_size:  # A standby would pause below.
+            return
+        with path.open("a") as marker:
             fcntl.flock(marker, fcntl.LOCK_EX)
             if not os.fstat(marker.fileno()).st_size:
                 self._download()

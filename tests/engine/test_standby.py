@@ -1,10 +1,12 @@
 """Standby workers as real processes. What they may do before they pause is tested with the guards."""
 
+import asyncio
 import json
 import logging
 import os
 import re
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from servers import wait_for
 from testbed import Job
 
 from flytekitplugins_elastic import Elastic, checkpoint, heartbeat
+from flytekitplugins_elastic.engine.agent.standby_group import StandbyGroup
 from flytekitplugins_elastic.engine.protocol import standby_leader
 from flytekitplugins_elastic.engine.standby import pacing
 from flytekitplugins_elastic.system.log import logger
@@ -145,6 +148,62 @@ def test_a_killed_standby_is_replaced(tmp_path, cues):
     fail_once(folder=str(tmp_path))
     assert any("new ones follow" in line and "killed by SIGKILL" in line for line in cues.lines)
     assert cues.about_rounds() == ["round 2 starts from standby workers"]
+
+
+@pytest.mark.long
+def test_standbys_that_fail_as_their_round_starts_are_not_left_behind(tmp_path, cues, monkeypatch):
+    async def promote_too_late(group, *arguments):
+        frozen, killed = standbys()
+        frozen.suspend()
+        killed.kill()
+        while not group.is_discarded:
+            await asyncio.sleep(0)
+        await promote(group, *arguments)
+
+    promote = StandbyGroup.promote
+    monkeypatch.setattr(StandbyGroup, "promote", promote_too_late)
+    cues.on(READY, (tmp_path / "go").touch)
+    try:
+        assert json.loads(fail_once(folder=str(tmp_path)))["restarts"] == "1"
+        assert not standbys()
+    finally:
+        for process in standbys():
+            process.kill()
+
+
+@pytest.mark.long
+def test_many_restarts_leave_nothing_behind(tmp_path, cues):
+    """Every other round starts from standbys, and in the others they have gone stale."""
+
+    @task(task_config=Elastic(nproc_per_node=2, max_restarts=8, standby=True))
+    def fail_often() -> None:
+        os.path.exists(tmp_path / "setting")
+        if began_as_standby():
+            scratch = tempfile.mkdtemp(dir=tmp_path / "scratch")
+        dist.init_process_group("gloo")
+        checkpoint.load()
+        if began_as_standby():
+            os.rmdir(scratch)
+        if (restarts := int(os.environ["TORCHELASTIC_RESTART_COUNT"])) < 8:
+            checkpoint.save({}, step=restarts)
+            wait_for((tmp_path / f"go-{restarts}").exists, "standbys")
+            raise RuntimeError
+
+    def count_and_fail():
+        agent, number = psutil.Process(), len(counts)
+        counts.append((agent.num_fds(), len(agent.children(recursive=True)), len(agent.net_connections())))
+        if number % 2:
+            (tmp_path / "setting").write_text(number * "x")
+        (tmp_path / f"go-{number}").touch()
+
+    counts = []
+    (tmp_path / "scratch").mkdir()
+    for _ in range(8):
+        cues.on(READY, count_and_fail)
+    fail_often()
+    assert ["from standby" in line for line in cues.about_rounds()] == [True, False] * 4
+    assert all(min(each[4:]) <= max(each[:4]) for each in zip(*counts, strict=True)), counts
+    assert not standbys() and not os.listdir(tmp_path / "scratch")
 
 
 @pytest.mark.long
@@ -283,6 +342,44 @@ def test_flyte_2_has_standbys_too(tmp_path):
         assert "paused at its first use of checkpoint" in program.read_until(READY)
         (tmp_path / "go").touch()
         assert re.search(r"(?s)round 2 starts from standby workers.*restarts: 1", program.finish())
+
+
+@pytest.mark.long
+def test_the_static_backend_has_standbys_too(tmp_path, network, monkeypatch):
+    """Its ranks go against the pods' numbers. A worker fails, a pod is replaced, and a worker fails again."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    (calm := tmp_path / "calm").mkdir()
+    expected = learn.with_config(Elastic(nproc_per_node=2))(folder=str(calm), steps=40)
+    for name in ("hold-3", "5-1-worker", "hold-12", "hold-20", "22-0-worker"):
+        (tmp_path / name).touch()
+
+    def start(number):
+        host, _, port = network.endpoint("job-worker-1").rpartition(":")
+        launcher = {"PET_MASTER_ADDR": host, "PET_MASTER_PORT": port, "PET_RDZV_ENDPOINT": None}
+        job.start(number, env=launcher | {"PET_NODE_RANK": str(1 - number)})
+
+    def wait_at(step, *counts):
+        wait_for(lambda: len([*tmp_path.glob(f"held-{step}-*")]) == 2, job.logs)
+        wait_for(lambda: all(job.pods[n].output.count(READY) >= count for n, count in enumerate(counts)), job.logs)
+
+    config = Elastic(2, max_restarts=2, rdzv_backend="static", standby=True)
+    inputs = {"folder": str(tmp_path), "steps": 40}
+    with Job.of_task(learn.with_config(config), inputs, tmp_path / "job", network) as job:
+        start(1)
+        start(0)
+        wait_at(3, 1, 1)
+        (tmp_path / "hold-3").unlink()
+        wait_at(12, 2, 2)
+        job.pods[0].kill()
+        job.pods[0].wait()
+        job.pods[1].wait_for_line("is gone")
+        (tmp_path / "hold-12").unlink()
+        start(0)
+        wait_at(20, 1, 3)
+        (tmp_path / "hold-20").unlink()
+        assert job.finish().text == expected
+        rounds = re.findall(r"round \d starts (from|without) standby", job.pods[1].output)
+        assert rounds == ["from", "without", "from"], job.logs()
 
 
 def test_training_goes_on_while_a_pod_joins_and_while_one_is_evicted(tmp_path, network):

@@ -22,10 +22,12 @@ from types import SimpleNamespace
 
 import filelock
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
 from flytekitplugins_elastic import checkpoint
+from flytekitplugins_elastic.engine.standby import promotion
 from flytekitplugins_elastic.engine.standby.effects import unaudited_calls
 from flytekitplugins_elastic.engine.standby.files import FileGuard
 from flytekitplugins_elastic.engine.standby.gpus import GpuRoom, gpu_calls
@@ -120,6 +122,12 @@ def write_with_pyarrow():
     }
 
 
+def use_obstore(method, *arguments):
+    from obstore.store import LocalStore
+
+    getattr(LocalStore("."), method)(*arguments)
+
+
 def through_a_link():
     folder = tempfile.mkdtemp(dir=sys.argv[2])
     os.symlink(os.path.abspath("live.log"), f"{folder}/link")
@@ -167,6 +175,8 @@ def effects():
         ("starts a process", lambda: start_process("fork")),
         ("starts a process", lambda: start_process("spawn")),
         ("connects to", lambda: socket.create_connection(server.getsockname()).close()),
+        ("obstore", lambda: use_obstore("put", "blob", b"1")),
+        ("obstore", lambda: use_obstore("get", "live.log")),
         ("a store on port", lambda: dist.TCPStore("127.0.0.1", 0, is_master=True)),
         ("first step", step),
         ("first use of checkpoint", checkpoint.load),
@@ -208,6 +218,22 @@ def effects():
         Path("data").touch()
         assert "data.lock" in guard.stale_read()
 
+    def write_between_check_and_promotion(news):
+        if news.kind == "promoted":
+            writer.start()
+            writer.join(0.1)
+            has_begun.set()
+
+    (orders, agent), writer, has_begun = os.pipe(), threading.Thread(target=Path("data").touch), threading.Event()
+    with new_folder():
+        promotion.stand_by(orders, write_between_check_and_promotion)
+        with filelock.FileLock("data.lock"):
+            os.write(agent, promotion.encode_order({}))
+            has_begun.wait()
+            writer.join()
+            with pytest.raises(BlockingIOError):
+                take_the_lock()
+
 
 def names():
     """A name that a library drops would only stop being guarded."""
@@ -231,8 +257,9 @@ def is_stale_after(read, change, prepare=lambda: None):
 
 
 def reads():
-    import flytekit  # noqa: F401
     import pyarrow as pa
+
+    from flytekitplugins_elastic.flyte1.context import _DownloadOnce
 
     def log():
         Path("live.log").write_text("step 1\nstep 2\n")
@@ -240,6 +267,10 @@ def reads():
     def write_module(text):
         Path("settings.py").write_text(text)
         subprocess.run([sys.executable, "-S", "-m", "py_compile", "settings.py"], check=True)
+
+    def link_to(target):
+        os.symlink(target, "new")
+        os.replace("new", "latest")
 
     def import_module():
         sys.path.insert(0, os.getcwd())
@@ -250,6 +281,9 @@ def reads():
         assert "live.log has changed" in is_stale_after(read, log)
     assert "done has changed" in is_stale_after(lambda: os.path.exists("done"), Path("done").touch)
     assert "runs has changed" in is_stale_after(lambda: [*Path("runs").glob("*")], Path("runs/1").touch)
+    assert "latest has changed" in is_stale_after(
+        Path("latest").readlink, lambda: link_to("live.log"), lambda: link_to("runs")
+    )
     assert "settings.py" in is_stale_after(
         import_module, lambda: write_module("lr = 20"), lambda: write_module("lr = 1")
     )
@@ -265,6 +299,8 @@ def reads():
     assert not is_stale_after(import_module, Path("model.pt").touch, lambda: write_module(A_TASK))
     assert not is_stale_after(lambda: os.makedirs("runs", exist_ok=True), Path("runs/1").touch)
     assert not is_stale_after(lambda: os.listdir("runs"), Path("runs/data.lock").touch)
+    download = _DownloadOnce(lambda local_path: Path(local_path).touch, {"local_path": f"{sys.argv[2]}/input"})
+    assert not is_stale_after(download, download, download)
 
 
 def gpus():

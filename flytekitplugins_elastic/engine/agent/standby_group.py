@@ -98,12 +98,13 @@ class StandbyGroup:
         """From its own confirmation on, each worker's events go to `on_event`."""
         await self._has_started.wait()
         self._stop_watching()
-        self._on_promoted_event, self._processes = on_event, []
+        self._on_promoted_event = on_event
         for spec in specs if self._standbys else ():
             process = (standby := self._standbys[spec.rank]).process
             variables = {name: value for name, value in spec.env.items() if process.spec.env.get(name) != value}
             process.promote(spec)
             adopt(process)
+            self._processes.remove(process)
             self._order(standby, encode_order(variables))
         self._tasks.append(start_task("standbys", self._mind_promotion()))
 

@@ -39,6 +39,11 @@ _NATIVE_READERS = (
     ("safetensors", "safe_open", 0, "filename"),
     ("pyarrow.util", "_stringify_path", 0, "path"),  # Each of pyarrow's readers passes its path through this.
 )
+_OBSTORE = (
+    *("get", "get_range", "get_ranges", "head", "list_with_delimiter", "open_reader"),
+    *("put", "copy", "rename", "delete", "open_writer"),
+)
+"""Flyte 2 reaches its blob store with these, and their connections are made in Rust."""
 
 
 def audit_handlers(files: FileGuard, pause: Callable[[str], None]) -> dict[str, Callable[..., object]]:
@@ -112,7 +117,7 @@ def unaudited_calls(files: FileGuard, pause: Callable[[str], None]) -> Iterator[
     def passing(position: int, name: str, take: Callable[[Any], None]) -> Observer:
         return lambda call: take(call.get(position, name))
 
-    for name in ("stat", "lstat", "access"):
+    for name in ("stat", "lstat", "access", "readlink"):
         yield "os", name, lambda call: files.read(call.get(0, "path"), call.kwargs.get("dir_fd"))
     yield "pathlib", "Path.stat", passing(0, "self", files.read)  # Python 3.10's has its own name for `os.stat`.
     yield "_posixsubprocess", "fork_exec", lambda _: _start_process(pause)
@@ -122,6 +127,8 @@ def unaudited_calls(files: FileGuard, pause: Callable[[str], None]) -> Iterator[
         yield module, path, passing(position, name, files.read_natively)
     for name in ("OSFile", "memory_map"):
         yield "pyarrow.lib", name, open_natively
+    for name in ("list", *_OBSTORE, *(f"{each}_async" for each in _OBSTORE)):
+        yield "obstore", name, lambda _: pause("before it uses a blob store through obstore")
 
 
 def _start_process(pause: Callable[[str], None]) -> None:

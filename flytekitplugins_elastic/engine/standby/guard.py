@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -60,6 +60,12 @@ class Guard:
         finally:
             self._thread.is_inside = was_inside
 
+    @contextlib.contextmanager
+    def deciding(self) -> Iterator[None]:
+        """Around `stale_read` and `lift`. A thread that paused in between would give up its locks, and then go on."""
+        with self._lifting:
+            yield
+
     def lift(self) -> None:
         """Any thread may call it, and more than once. The variables must have their final values by then."""
         with self._lifting:
@@ -95,7 +101,10 @@ class Guard:
             self._thread.is_inside = False
 
     def _pause(self, where: str) -> None:
-        self._lost_lock = self._files.give_up_locks() or self._lost_lock
+        with self._lifting:
+            if self._lifted.is_set():
+                return
+            self._lost_lock = self._files.give_up_locks() or self._lost_lock
         if self._first_to_pause.acquire(blocking=False):
             self._peers.tell_of_pause()
             self._wait(where)

@@ -69,12 +69,10 @@ def stand_by(orders: int, tell: Callable[[StandbyNews], None]) -> None:
     def take_orders() -> None:
         with lines:
             for variables in map(json.loads, lines):
-                if why := guard.stale_read():
-                    tell(StandbyNews("stale", why))
-                elif variables is None:
-                    tell(StandbyNews("checked", gpu_bytes=cuda.reserved_bytes()))
-                else:
-                    return promote(variables)
+                with guard.deciding():
+                    if not (why := guard.stale_read()) and variables is not None:
+                        return promote(variables)
+                tell(StandbyNews("stale", why) if why else StandbyNews("checked", gpu_bytes=cuda.reserved_bytes()))
         guard.remove_temporary_files()  # It has been discarded.
         os._exit(0)
 
