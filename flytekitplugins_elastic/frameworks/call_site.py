@@ -11,8 +11,9 @@ import dis
 import inspect
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import islice, takewhile
 from types import CodeType, FrameType
 from typing import Any
 
@@ -26,6 +27,7 @@ _NOT_THE_PROGRAM = {
     *sys.stdlib_module_names,
     *("flytekitplugins_elastic", "flytekit", "flyte", "torch", "transformers", "lightning", "pytorch_lightning"),
 }
+_ITEMS = 64
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _GO_ELSEWHERE = ("JUMP_", "RETURN_", "RAISE_", "RERAISE")
 _BIND = ("STORE_", "UNPACK_", "EXTENDED_ARG")
@@ -93,8 +95,12 @@ def _loop_variables(frame: FrameType) -> dict[str, str]:
 
 def _plain(value: Any) -> Any:
     """Of other objects, such as models, the digest takes no notice."""
-    if isinstance(value, os.PathLike):
-        return os.path.basename(value)  # Its folder may be a temporary one.
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and value.startswith(tempfile.gettempdir() + os.sep)):
+        return os.path.basename(value)  # Each start downloads Flyte's inputs to another folder.
+    if type(value) in (tuple, list):
+        return [*map(_plain, value[:_ITEMS])]
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in islice(value.items(), _ITEMS)}
     if dataclasses.is_dataclass(value):
         return [each for each in getattr(value, "__dict__", {}).values() if isinstance(each, int | float)]
     return value.item() if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () else value

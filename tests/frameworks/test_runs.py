@@ -219,7 +219,7 @@ def test_an_unnamed_run_does_not_take_the_state_of_one_that_the_program_skips(tm
     assert train_folds(folder=str(tmp_path), skips=False) == [2, 4]
 
 
-def test_which_calls_are_of_different_runs():
+def test_which_calls_are_of_different_runs(tmp_path):
     def stages(skips):
         if not skips:
             yield CallSite()
@@ -246,6 +246,10 @@ def test_which_calls_are_of_different_runs():
         for _, (settings, _model) in enumerate([({"lr": 0.1}, object()), ({"lr": 0.2}, object())][skips:]):
             yield settings and CallSite()
 
+    def over_files(path):
+        for _stage in [{"files": (path, Path(path))}]:
+            yield CallSite()
+
     def difference(program, *starts):
         first, second = map(next, map(program, starts))
         return second.difference_from(json.loads(json.dumps(first.calls)))
@@ -254,6 +258,9 @@ def test_which_calls_are_of_different_runs():
     assert "`settings` in sweep" in difference(sweep, False, True)
     assert [difference(program, True, True) for program in (stages, sweep)] == [None, None]
     assert [difference(program, False, True) for program in (branches, returns_early)] == [None, None]
+    first, again, other = (str(tmp_path / path) for path in ("download-1/a", "download-2/a", "download-2/b"))
+    assert difference(over_files, first, again) is None
+    assert "`_stage` in over_files" in difference(over_files, first, other)
 
 
 def test_reading_a_loops_variables_keeps_no_model_alive():
