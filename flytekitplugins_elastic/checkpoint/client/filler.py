@@ -16,11 +16,9 @@ from ..format.builder import Builder, Path, attribute_path, item_path, path_text
 from ..format.cow import address_of
 from ..format.modules import bare_name, meet, unwrap
 from ..format.tree import MAPPINGS, SEQUENCES
-from .loan import GuardedViews
+from .loan import Copy, GuardedViews
 
 _TENSOR_TAGS = ("tensor", "sparse", "dtensor")
-
-Copy = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Filler(Builder):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,9 @@ import torch
 from ..format import layout
 from ..format.channel import Channel, close_all
 from ..format.messages import AwaitBytes, ByteSpan, Lent
+
+Copy = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""Fills a tensor of the program's from a view, and gives it back."""
 
 
 class Loan:

@@ -16,9 +16,9 @@ from ..format.builder import Builder, Path, path_text, tag_of
 from ..format.messages import Borrow, CheckpointError, Key, Kind, Lent, Outline, Release, Resume
 from ..format.tree import MAPPINGS
 from .connection import Client
-from .filler import Copy, Filler, only_keys
+from .filler import Filler, only_keys
 from .frozen import FrozenTensors
-from .loan import GuardedViews, Loan
+from .loan import Copy, GuardedViews, Loan
 from .small_values import SmallValues, differences
 
 

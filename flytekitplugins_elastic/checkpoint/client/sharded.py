@@ -15,8 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 from ..format.spans import Span
-from .filler import Copy
-from .loan import Loan
+from .loan import Copy, Loan
 
 BATCH = 64 << 20
 """So much is asked for at once, and copied while a peer may be sending more."""
