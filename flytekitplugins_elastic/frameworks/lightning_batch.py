@@ -21,6 +21,7 @@ from .global_batch import MicroBatch, SharePosition, cannot_hold
 from .lightning_strategy import data_parallel_size
 from .patches import Method, Proxy, wrap, wrapped
 from .position import Position, Saved
+from .rank_count import RankCount, refuse_a_kept_number
 from .repeats import uncounted
 from .share import Share
 
@@ -32,7 +33,10 @@ class HeldBatch:
         self.share: Share
         self._weight: float | None = None
         self._tensors: list[tuple[int, int]] = []
+        self._count = RankCount(stack)
+        self._count.watch_lightning(trainer.strategy)
         for owner, method, wrapper in (
+            (trainer.strategy, "training_step", self._compute_the_loss),
             (trainer.strategy, "batch_to_device", self._note_the_tensors),
             (trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", self._make_closure),
             (trainer.strategy, "backward", self._backward),
@@ -46,6 +50,7 @@ class HeldBatch:
             cannot_hold("several training loaders")
         if not trainer.lightning_module.automatic_optimization:
             cannot_hold("manual optimization")
+        refuse_a_kept_number(trainer.lightning_module.training_step)
         self.share = global_batch.share_of(
             trainer.distributed_sampler_kwargs["rank"], data_parallel_size(trainer.strategy)
         )
@@ -98,6 +103,10 @@ class HeldBatch:
         of_callbacks = [each for callback in self._trainer.callbacks for each in vars(callback).values()]
         with uncounted(lambda: (self._trainer.lightning_module, *of_callbacks, *results.values())):
             return closure()
+
+    def _compute_the_loss(self, training_step: Method, *args: Any, **kwargs: Any) -> Any:
+        with self._count.showing(True):
+            return training_step(*args, **kwargs)
 
     def _backward(self, backward: Method, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return backward(loss if self._weight is None else loss * self._weight, *args, **kwargs)

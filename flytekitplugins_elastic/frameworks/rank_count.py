@@ -1,4 +1,4 @@
-"""Shows a loss the number of ranks that the job has at its full size, whether it asks torch or Accelerate.
+"""Shows a loss the number of ranks that the job has at its full size, whether it asks torch or its library.
 
 A loss that is divided by the tokens of the whole step is multiplied by that number, to undo DDP's mean. Code that
 exchanges values needs the ranks that are there instead. Of a program that does both, we cannot tell which it means.
@@ -15,37 +15,53 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from accelerate.state import AcceleratorState, PartialState
 from torch.distributed import distributed_c10d
 
-from .global_batch import cannot_hold
+from .global_batch import cannot_hold, full_size
 from .patches import Method, wrapped
 
 _TRAINERS = ("transformers.trainer.", "trl.trainer.")
 """They multiply the loss by the number, and gather without it."""
-_LIBRARIES = ("torch.", "torchmetrics.", "accelerate.", "deepspeed.", "transformers.", "flytekitplugins_elastic.")
+_LIBRARIES = (
+    *("torch.", "torchmetrics.", "accelerate.", "deepspeed.", "transformers.", "flytekitplugins_elastic."),
+    *("lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_utilities."),
+)
 """They need it for their collectives."""
 _GETTERS = ("get_world_size", "world_size", "num_processes")
 _NAMES_THE_NUMBER = re.compile("world_?size|num_(processes|ranks|replicas)", re.IGNORECASE)
 _COLLECTIVES = ("all_", "reduce", "broadcast", "gather", "scatter")
+_LIGHTNING = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _RELAYS = (
     *("torch.distributed.distributed_c10d.", "torch.distributed.c10d_logger.", "torch.distributed.nn."),
     *("torch.autograd.function.", "typing_extensions.", "accelerate.accelerator.", "accelerate.utils.operations."),
+    *(
+        f"{package}.{part}."
+        for package in _LIGHTNING
+        for part in ("core.module", "strategies", "utilities.distributed")
+    ),
+    "lightning_utilities.",
 )
 """They make a collective on their caller's behalf."""
 
 
 class RankCount:
-    def __init__(self, accelerator: Any, full: int, stack: contextlib.ExitStack) -> None:
-        self._full, self._thread = full, 0
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack, self._thread = stack, 0
         self._has_read = self._has_exchanged = False
         stack.enter_context(wrapped(distributed_c10d, "_get_group_size", self._size_of_group))
         stack.enter_context(wrapped(distributed_c10d, "_rank_not_in_group", self._note_a_use_of_a_group))
+
+    def watch_accelerate(self, accelerator: Any) -> None:
+        from accelerate.state import AcceleratorState, PartialState
+
         for method in ("gather", "reduce"):  # On a single rank, they do not reach torch.
-            stack.enter_context(wrapped(accelerator, method, self._note_an_exchange))
+            self._stack.enter_context(wrapped(accelerator, method, self._note_an_exchange))
         for state in (PartialState, AcceleratorState):
             state.num_processes = property(self._processes_of, lambda each, n: vars(each).update(num_processes=n))
-            stack.callback(delattr, state, "num_processes")
+            self._stack.callback(delattr, state, "num_processes")
+
+    def watch_lightning(self, strategy: Any) -> None:
+        self._stack.enter_context(wrapped(strategy.cluster_environment, "world_size", lambda ask: self._answer(ask())))
 
     @contextlib.contextmanager
     def showing(self, is_shown: bool) -> Iterator[None]:
@@ -70,12 +86,12 @@ class RankCount:
             return present
         module = next(module for module, function in callers() if function not in _GETTERS)
         if module.startswith(_TRAINERS):
-            return self._full
+            return full_size(present)
         if module.startswith(_LIBRARIES):
             return present
         self._has_read = True
         self._refuse_both(module)
-        return self._full
+        return full_size(present)
 
     def _note_a_use_of_a_group(self, rank_not_in_group: Method, group: Any) -> Any:
         """Each of torch's collectives begins with that check, under whatever name it was imported."""

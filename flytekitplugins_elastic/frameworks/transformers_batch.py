@@ -92,11 +92,12 @@ def _with_processes(shard: Any, count: int) -> Any:
 class Passes:
     """Weighs the loss of each `training_step`. At the full size, only its checks have an effect."""
 
-    def __init__(self, trainer: Any, full: int, stack: contextlib.ExitStack) -> None:
+    def __init__(self, trainer: Any, stack: contextlib.ExitStack) -> None:
         self.weight, self._has_weighed = 1.0, False
         for loss in (trainer.training_step, trainer.compute_loss, trainer.compute_loss_func):
             refuse_a_kept_number(loss)
-        self._count = RankCount(trainer.accelerator, full, stack)
+        self._count = RankCount(stack)
+        self._count.watch_accelerate(trainer.accelerator)
         stack.enter_context(wrapped(trainer, "training_step", self._make))
         stack.enter_context(wrapped(trainer.accelerator, "backward", self._backward))
 

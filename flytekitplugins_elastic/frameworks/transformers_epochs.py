@@ -33,7 +33,7 @@ class TrainingEpochs:
         self._share = share = transformers_batch.share_of(trainer) if holds else None
         self._follow = follow
         if share:
-            passes = transformers_batch.Passes(trainer, share.full, stack)
+            passes = transformers_batch.Passes(trainer, stack)
             if share.ranks < share.full:
                 steps = transformers_batch.SharedSteps(trainer, share, passes, stack, lambda: self.batches)
                 self._follow = steps.follow

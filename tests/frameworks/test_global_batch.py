@@ -136,6 +136,7 @@ def test_kills_change_nothing_while_the_batch_is_held(library, base, tmp_path, c
 REFUSED = [
     ("lightning", {"variant": "stream"}, "a stream under Lightning"),
     ("transformers", {"variant": "exchanges"}, "a loss that both reads the number of ranks and exchanges values"),
+    ("lightning", {"variant": "exchanges"}, "a loss that both reads the number of ranks and exchanges values"),
     ("lightning", {"variant": "two"}, "several training loaders"),
     ("lightning", {"variant": "manual"}, "manual optimization"),
     ("lightning", {"variant": "mixes"}, "an on_train_batch_start that changes the batch"),

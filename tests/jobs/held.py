@@ -151,10 +151,12 @@ def with_lightning(prepare, at_step, variant="", loader=None, **arguments):
             loss = loss_of(self.network, batch) * (1 + batch_idx // self.trainer.accumulate_grad_batches)
             self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=batch["labels"].numel())
             tokens = batch["labels"].ne(-100).sum().float()
+            if variant == "exchanges":
+                loss = loss * tokens / self.all_gather(tokens).sum()
             self.log("tokens", tokens, on_step=False, on_epoch=True, sync_dist=True, reduce_fx="sum")
             self.sum(tokens)
             self.all.update(tokens)
-            return loss
+            return loss * (self.trainer.world_size if variant == "exchanges" or batch_idx % 2 else get_world_size()) / 3
 
         def on_before_optimizer_step(self, optimizer):
             at_step(self.global_step)
