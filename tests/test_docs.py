@@ -103,7 +103,7 @@ WAIT_FOR_A_CHANGE = """
 import os, time, transformers
 
 def step(trainer, *args, take=transformers.Trainer.training_step):
-    done, size = trainer.state.global_step, os.environ["WORLD_SIZE"]
+    done, size = trainer.state.global_step, os.environ["GROUP_WORLD_SIZE"]
     if (done, size) == (7, "2"):
         open("has grown", "w").close()
     if (done, size) == (7, "2") or (done == 3 and size == "1" and not os.path.exists("has grown")):
