@@ -24,7 +24,7 @@ setup(
         "numpy>=1.26",
         "nvidia-ml-py>=12",
         "packaging>=22",
-        "psutil>=5.9",
+        "psutil>=6.0",
         "safetensors>=0.4",
         "torch>=2.9,<2.15",
         "xxhash>=3.4",
