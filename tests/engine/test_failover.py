@@ -20,7 +20,43 @@ from flytekitplugins_elastic.engine import JoinSpec
 from flytekitplugins_elastic.engine.protocol.election import Entry, Read
 from flytekitplugins_elastic.engine.protocol.messages import Node, Outage, Stop
 from flytekitplugins_elastic.engine.rendezvous.ledger import Ledger
+from flytekitplugins_elastic.engine.rendezvous.stores import serve_store
+from flytekitplugins_elastic.system.sockets import listen
 from flytekitplugins_elastic.system.threads import LoopThread
+
+ENDS_WHILE_ITS_STORE_ANSWERS = """
+    import os, sys, time
+    from flytekitplugins_elastic.config import Endpoint
+    from flytekitplugins_elastic.engine.rendezvous.store_clients import open_client
+    from flytekitplugins_elastic.system.threads import start_thread
+
+    def read(store):
+        try:
+            store.queue_pop("views")
+        except RuntimeError:
+            pass
+
+    class ShutsDownSlowly:
+        def __del__(self, write=os.write, read=os.read, sleep=time.sleep):
+            write(1, b"Python shuts down\\n")
+            while not read(self.fd, 1):
+                sleep(0.01)
+            sleep(0.5)  # For a thread that is still there to take its answer.
+
+    start_thread("c10d-views", read, open_client(Endpoint("127.0.0.1", int(sys.argv[1])), 60))
+    sys.last = ShutsDownSlowly()
+    sys.last.fd = os.open(sys.argv[2], os.O_RDONLY | os.O_CREAT)
+"""
+
+
+@pytest.mark.cold
+def test_a_thread_that_is_left_in_a_call_to_the_store_does_not_abort_the_process(tmp_path):
+    store, mark = serve_store(listen("127.0.0.1")), tmp_path / "answered"
+    with Program(write(tmp_path / "end.py", ENDS_WHILE_ITS_STORE_ANSWERS, ""), str(store.port), str(mark)) as program:
+        program.read_until("Python shuts down")
+        store.queue_push("views", "late")
+        mark.write_text("yes")
+        program.finish()
 
 
 def others(pods, *gone):

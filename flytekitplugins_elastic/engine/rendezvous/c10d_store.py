@@ -21,7 +21,6 @@ from functools import partial
 from typing import Any
 
 import msgspec
-from torch.distributed import TCPStore
 
 from ...config import Endpoint
 from ...system.threads import is_set_within, loop_caller, start_thread
@@ -30,11 +29,11 @@ from ..protocol.leader_io import Confirm, Publish, Reconnected, Resign
 from ..protocol.messages import Message, Node, Report, Stage, View
 from ..spec import JoinSpec
 from .leadership import Leadership, Mandate
+from .store_clients import open_client
 from .stores import serve_store
 
 _HOST_KEY = "flyte-elastic/host"
 _GOODBYE = b""
-_FOREVER = timedelta(days=20)  # About the longest that fits the store's milliseconds. Waits are repeated.
 
 
 class Greeting(Message, frozen=True):
@@ -77,7 +76,7 @@ class StoreHost:
         self._start_leading = partial(Leadership, spec, node_id, self._perform, mandate, self._early_reports.values())
         self.leadership = None if voters else self._start_leading()
         self._on_loop, self._has_read_all = loop_caller(), asyncio.Event()
-        start_thread("c10d-reports", self._read, _client(Endpoint(self._server.host, self.port), 60))
+        start_thread("c10d-reports", self._read, open_client(Endpoint(self._server.host, self.port), 60))
 
     def announce(self, node: Node) -> None:
         greeting = Greeting(self._spec.job_id, self._cipher.seal(_HOST_KEY, msgspec.json.encode(node)))
@@ -166,6 +165,8 @@ class StoreConnection:
 
     def end(self, trouble: str = "") -> None:
         if not self.ended.is_set():
+            if self.is_connected:  # Or its reader would wait for as long as the store lives.
+                self._push(self._mailbox, _GOODBYE)
             self.trouble, self.is_connected = trouble, False
             self._outbox.put(None)
             self.opened.set()
@@ -206,15 +207,9 @@ def resolve(endpoint: Endpoint, timeout: float) -> Endpoint:
 
 def connect(address: Endpoint, timeout: float) -> tuple[Greeting, Any, Any]:
     """It blocks, and gives a client for each of a link's threads."""
-    writing, reading = (_client(address, timeout) for _ in range(2))
+    writing, reading = (open_client(address, timeout) for _ in range(2))
     writing.wait([_HOST_KEY], timedelta(seconds=timeout))
     return msgspec.json.decode(writing.get(_HOST_KEY), type=Greeting), writing, reading
-
-
-def _client(address: Endpoint, connect_timeout: float) -> Any:
-    store = TCPStore(address.host, address.port, timeout=timedelta(seconds=connect_timeout))
-    store.set_timeout(_FOREVER)
-    return store
 
 
 def _inbox_of(cipher: Cipher, host_id: str) -> str:
