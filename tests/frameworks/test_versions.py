@@ -25,7 +25,8 @@ def test_an_older_library(name):
     env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The installed huggingface_hub names one that older ones lack.
     test = f"{matrix}::test_a_kill_in_every_step_changes_nothing"
     if ALL:
-        held = f"{matrix.with_name('test_global_batch.py')}::test_the_number_of_nodes_changes_only_rounding[{library}]"
+        case = "transformers, a loss that asks for the world size" if library == "transformers" else library
+        held = f"{matrix.with_name('test_global_batch.py')}::test_the_number_of_nodes_changes_only_rounding[{case}]"
         env, tests = env | {"SAMPLE": "2", "SEED": name}, [test, held]
     else:
         env, tests = env | {"ALL_FRAMEWORKS": "1"}, [f"{test}[{library}: {case}]" for case in IN_EVERY_RUN[library]]
