@@ -63,6 +63,12 @@ class OnPlateau(Module):
         return [{"scheduler": plateau, "monitor": "loss"}, torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
 
+class Prunable(Module):
+    def __init__(self, note):
+        super().__init__(note)
+        self.mean = torchmetrics.SumMetric()  # Lightning 2.5.0 would try to prune a MeanMetric's `weight`.
+
+
 class OneCycle(Module):
     def schedulers(self, optimizer):
         steps = self.trainer.estimated_stepping_batches  # This makes the loader, before the loops are restored.
@@ -213,7 +219,9 @@ CALLBACKS = {
     "ModelCheckpoint, top two and last": having("ModelCheckpoint", "models", save_top_k=2, save_last=True, **BEST),
     "ModelCheckpoint, under one name": having("ModelCheckpoint", filename="best", **BEST),
     "ModelCheckpoint, by steps": having("ModelCheckpoint", every_n_train_steps=2),
-    "ModelPruning": having("ModelPruning", "random_unstructured", amount=0.2, parameter_names=["weight"]),
+    "ModelPruning": having(
+        "ModelPruning", "random_unstructured", amount=0.2, parameter_names=["weight"], module=Prunable
+    ),
     "ModelSummary": having("ModelSummary"),
     "OnExceptionCheckpoint": lambda: {"callbacks": [callbacks.ModelCheckpoint(), callbacks.OnExceptionCheckpoint(".")]},
     "RichModelSummary": having("RichModelSummary"),
