@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
 
 from ..system.log import logger
-from .repeats import COUNTS
+from .repeats import state_of
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "enable_graph", "add_dataloader_idx", "metric_attribute")
 _MERGES: dict[Any, Callable[[Any, Any], Any]] = {
@@ -94,11 +94,7 @@ def _options_of(meta: Any) -> dict[str, Any]:
 
 def torchmetrics_states(trainer: Any) -> dict[str, dict[str, Any]]:
     """A `state_dict` has none of them, unless the program asks for that, and then only rank 0's."""
-    return {
-        name: {key: vars(metric)[key] for key in (*metric._defaults, *COUNTS) if key in vars(metric)}
-        for name, metric in torchmetrics_in(trainer)
-        if metric.update_called
-    }
+    return {name: state_of(metric) for name, metric in torchmetrics_in(trainer) if metric.update_called}
 
 
 def restore_torchmetrics(trainer: Any, saved: dict[str, dict[str, Any]]) -> None:

@@ -16,7 +16,7 @@ COUNTS = ("_update_count", "_num_vals_seen")
 @contextlib.contextmanager
 def uncounted(owners: Callable[[], Iterable[Any]]) -> Iterator[None]:
     """The torchmetrics in the modules among `owners` end as they began. Any that is new ends empty."""
-    before = {id(metric): _state_of(metric) for metric in _metrics_in(owners())}
+    before = {id(each): {k: _copy(v) for k, v in state_of(each).items()} for each in _metrics_in(owners())}
     yield
     for metric in _metrics_in(owners()):
         if id(metric) in before:
@@ -32,8 +32,9 @@ def _metrics_in(owners: Iterable[Any]) -> Iterator[Any]:
                 yield from (each for each in owner.modules() if isinstance(each, torchmetrics.Metric))
 
 
-def _state_of(metric: Any) -> dict[str, Any]:
-    return {name: _copy(vars(metric)[name]) for name in (*metric._defaults, *COUNTS) if name in vars(metric)}
+def state_of(metric: Any) -> dict[str, Any]:
+    """All that an update changes. These are the metric's own values, not copies."""
+    return {name: vars(metric)[name] for name in (*metric._defaults, *COUNTS) if name in vars(metric)}
 
 
 def _copy(value: Any) -> Any:
