@@ -74,7 +74,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", some(CASES, 2))
+@pytest.mark.parametrize("name", some(CASES, 3))
 def test_the_number_of_nodes_changes_only_rounding(name, run, capfd):
     expected = run(*CASES[name], 3, nodes=3)
     jobs = [(3, 1), (2, 2), (1, 4)] if os.environ.get("ALL_FRAMEWORKS") else [(3, 1), (2, 4)]
