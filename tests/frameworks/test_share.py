@@ -160,3 +160,31 @@ def test_a_prepared_loader_says_when_its_batch_has_changed(monkeypatch):
     for batch_size in (4, 2):
         state_with(batch_size).load_state_dict(state_with(4).state_dict())
     assert said == ["the global batch has changed from 4 to 2 samples in each batch of the loader"]
+
+
+def test_an_elastic_sampler_that_would_be_sharded_again_is_refused():
+    from accelerate.data_loader import prepare_data_loader
+    from accelerate.state import PartialState
+    from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+
+    PartialState(cpu=True)
+    sampler = ElasticSampler(range(8), rank=0, world_size=2)
+    by_accelerate = prepare_data_loader(DataLoader(range(8), sampler=sampler), num_processes=2, process_index=0)
+    for wrapper in (by_accelerate, DistributedSamplerWrapper(sampler, num_replicas=2, rank=0)):
+        with pytest.raises(ValueError, match="shards it a second time"):
+            list(wrapper)
+    assert len(list(DataLoader(range(8), sampler=sampler))) == 4
+
+
+def test_an_elastic_sampler_whose_position_would_be_reset_is_refused():
+    import accelerate
+    import lightning
+
+    for prepare in (
+        accelerate.Accelerator(cpu=True).prepare,
+        lightning.Fabric(accelerator="cpu", devices=1).setup_dataloaders,
+    ):
+        sampler = ElasticSampler(range(8))
+        sampler.load_state_dict({"epoch": 3, "done": 2, "size": 8, "seed": 0})
+        with pytest.raises(ValueError, match="sets its epoch back"):
+            list(prepare(DataLoader(range(8), sampler=sampler)))
